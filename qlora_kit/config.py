@@ -1,0 +1,257 @@
+"""The typed config: defaults, overridden by a YAML file, overridden by dotted `key=value` words.
+
+Nothing heavy is imported here, so that a mistake is reported at once. docs/configuration.md describes each key.
+"""
+
+import difflib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+import yaml
+from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, field_validator
+
+from qlora_kit.errors import UserError
+
+
+def _no_bool(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _listed(value: Any) -> Any:
+    return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(_no_bool)]
+Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
+NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
+Words = Annotated[list[str], BeforeValidator(_listed)]
+Column = Literal["messages", "prompt", "input", "completion", "text", "system", "tools"]
+QuantizationType = Literal["auto", "nf4", "fp4", "dequantize", "none"]
+ComputeDtype = Literal["auto", "bfloat16", "float16", "float32"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
+
+
+class Quantization(Section):
+    type: QuantizationType = "auto"
+    block_size: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
+    double_quant: bool = True
+    compute_dtype: ComputeDtype = "auto"
+
+
+class Lora(Section):
+    r: Count = 16
+    alpha: Positive = 32
+    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    target_modules: Annotated[Words, Field(min_length=1)] = ["all-linear"]
+    rslora: bool = False
+    init_from: str | None = None
+
+
+class Source(Section):
+    path: Annotated[str, Field(min_length=1)]
+    weight: Positive | None = None
+    columns: dict[Column, str] = {}
+    encoding: str = "utf-8-sig"
+    subset: str | None = None
+    split: str = "train"
+    revision: str | None = None
+    rows: Any = Field(None, exclude=True, repr=False)  # a list of dicts or a Dataset, passed in Python
+
+
+def _sources(value: Any) -> Any:
+    items = list(value) if isinstance(value, list | tuple) else [value]
+    is_dataset = hasattr(value, "column_names")
+    if is_dataset or (isinstance(value, list) and value and isinstance(value[0], dict) and "path" not in value[0]):
+        return [{"path": "<rows>", "rows": value}]
+    return [{"path": str(item)} if isinstance(item, str | Path) else item for item in items]
+
+
+Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_sources)]
+
+
+class Data(Section):
+    train: Sources
+    eval: Sources | float | None = None
+    columns: dict[Column, str] = {}
+    system: str | None = None
+    max_length: Annotated[Count, Field(ge=2)] | None = None
+    too_long: Literal["stop", "drop", "truncate"] = "stop"
+    learn: Literal["answers", "all"] = "answers"
+    chat_template: str = "auto"
+    template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Any] = {}
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+
+    @field_validator("eval", mode="before")
+    @classmethod
+    def _is_a_fraction(cls, value: Any) -> Any:
+        if isinstance(value, int | float) and not 0 < value < 1:
+            raise ValueError("the fraction to hold out must lie between 0 and 1")
+        return value
+
+
+class Train(Section):
+    batch_size: Count = 16
+    epochs: Positive = 1
+    max_steps: Count | None = None
+    learning_rate: Positive = 2e-4
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup: NonNegative = 0.03
+    max_grad_norm: Positive | None = 1.0
+    weight_decay: NonNegative = 0.0
+    optimizer: Literal["paged_adamw_32bit", "paged_adamw_8bit", "adamw"] = "paged_adamw_32bit"
+    shuffle: bool = True
+    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)] = 0
+    eval_every: Count | None = None
+    patience: Count | None = None
+    save_every: Count | None = None
+    memory_limit: ByteSize | None = None
+    shard_base: bool = False
+    samples: Annotated[int, Field(ge=0), BeforeValidator(_no_bool)] = 3
+
+    @field_validator("memory_limit")
+    @classmethod
+    def _has_a_unit(cls, value: ByteSize | None) -> ByteSize | None:
+        if value is not None and value < 2**20:
+            raise ValueError("give a size with its unit, such as 12GiB")
+        return value
+
+
+class Wandb(Section):
+    project: str | None = None
+    entity: str | None = None
+    name: str | None = None
+
+
+class Config(Section):
+    model: Annotated[str, Field(min_length=1)]
+    revision: str | None = None
+    trust_remote_code: bool = False
+    output_dir: Annotated[str, Field(min_length=1)] = "runs/default"
+    quantization: Quantization = Quantization()
+    lora: Lora = Lora()
+    data: Data
+    train: Train = Train()
+    tasks: Words = []
+    wandb: Wandb = Wandb()
+
+    @field_validator("model", "output_dir", mode="before")
+    @classmethod
+    def _expand(cls, value: Any) -> Any:
+        is_path = isinstance(value, Path) or (isinstance(value, str) and value.startswith("~"))
+        return str(Path(value).expanduser()) if is_path else value
+
+
+ConfigLike = str | Path | Mapping[str, Any] | Config
+
+
+def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
+    """A checked config from a YAML file, a dict or a Config, with `key=value` overrides on top."""
+    if isinstance(source, str | Path):
+        values = {"output_dir": f"runs/{Path(source).stem}", **_read_yaml(Path(source))}
+    else:
+        values = _given(source)
+    for override in overrides:
+        _override(values, override)
+    for name, kind in Config.model_fields.items():
+        if _is_section(kind.annotation) and values.get(name) is None:
+            values[name] = {}  # a heading with nothing under it
+    try:
+        config = Config.model_validate(values)
+    except ValidationError as error:
+        raise UserError("\n".join(dict.fromkeys(_explain(error)))) from None
+    if config.train.patience and config.data.eval is None:
+        raise UserError("train.patience stops on the validation loss, so it needs data.eval.")
+    return config
+
+
+def keys(section: type[BaseModel] = Config, prefix: str = "") -> dict[str, Any]:
+    """Every dotted key, with its type."""
+    found = {}
+    for name, kind in section.model_fields.items():
+        if _is_section(kind.annotation):
+            found.update(keys(kind.annotation, f"{prefix}{name}."))  # type: ignore[arg-type]
+        elif not kind.exclude:
+            found[prefix + name] = kind.annotation
+    return found
+
+
+def _is_section(annotation: Any) -> bool:
+    return isinstance(annotation, type) and issubclass(annotation, Section)
+
+
+def _given(source: Mapping[str, Any] | Section) -> dict[str, Any]:
+    """A copy of the values that were set, as nested dicts that overrides may change."""
+    values = {k: getattr(source, k) for k in source.model_fields_set} if isinstance(source, Section) else source
+    return {key: _given(value) if isinstance(value, dict | Section) else value for key, value in values.items()}
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.YAMLError(f"the key '{key.value}' is repeated on line {key.start_mark.line + 1}")
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _read_yaml(path: Path) -> dict[str, Any]:
+    try:
+        values = yaml.load(path.read_bytes(), _Loader)
+    except OSError as error:
+        raise UserError(f"Can't read the config {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise UserError(f"{path} is not valid YAML: {error}") from None
+    if not isinstance(values, dict):
+        raise UserError(f"{path} must hold keys and values, with at least `model` and `data.train`.")
+    return values
+
+
+def _override(values: dict[str, Any], word: str) -> None:
+    key, equals, text = word.partition("=")
+    if not equals:
+        raise UserError(f"An override is written key=value, such as train.max_steps=10; got '{word}'.")
+    kind = keys().get(key, str if key.startswith("data.columns.") else None)
+    try:  # A text setting is taken as typed: a system prompt may hold colons, and a folder may be named 007.
+        value = text if str in (kind, *get_args(kind)) and text != "null" else yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"Can't read the value of {key}: {error}") from None
+    *parents, name = key.split(".")
+    for parent in parents:
+        if values.get(parent) is None:
+            values[parent] = {}
+        elif parent in ("train", "eval") and isinstance(values[parent], str):
+            values[parent] = {"path": values[parent]}  # data.train.split=test, on a source given by its path alone
+        values = values[parent]
+        if not isinstance(values, dict):
+            raise UserError(f"Can't set {key}: '{parent}' has no keys under it.")
+    values[name] = value
+
+
+def _explain(error: ValidationError) -> Iterator[str]:
+    for problem in error.errors():
+        if "float" in problem["loc"]:
+            continue  # data.eval was not a number; its other reading has the useful message
+        key = ".".join(part for part in problem["loc"] if isinstance(part, str) and "[" not in part)
+        if problem["type"] == "extra_forbidden":
+            yield f"Unknown config key '{key}'. {_nearest(key)}"
+        elif problem["type"] == "missing":
+            yield f"The config needs '{key}'."
+        else:
+            yield f"{key}: {problem['msg'].removeprefix('Value error, ')} (got {problem['input']!r:.80})."
+
+
+def _nearest(key: str) -> str:
+    if "accumulation" in key:
+        return "Set train.batch_size to the examples per optimizer step; the kit splits a step as memory demands."
+    known = [*keys(), *Config.model_fields, *keys(Source, "data.train."), *keys(Source, "data.eval.")]
+    name = key.rpartition(".")[2].lower()
+    name = {"lr": "learning_rate", "rank": "r"}.get(name, name)
+    elsewhere = [other for other in known if other.rpartition(".")[2] == name]
+    return f"Did you mean '{difflib.get_close_matches(key, elsewhere or known, n=1, cutoff=0)[0]}'?"

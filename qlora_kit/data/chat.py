@@ -1,0 +1,130 @@
+"""A model's tokenizer and template, set up once and used alike in training, evaluation and chat."""
+
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import xxhash
+from transformers import AddedToken, AutoTokenizer
+
+from qlora_kit.data.shapes import Conversation
+from qlora_kit.data.template import Template, Turn
+from qlora_kit.errors import UserError
+from qlora_kit.hub import Repo
+
+# For models that have no template. The tokenizer's own end token closes each answer, since the model knows that one.
+PLAIN = (
+    "{% for message in messages %}{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '\\n\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '### Assistant:\\n' }}{% endif %}"
+)
+# For `chat_template: none`: a prompt runs straight on into its answer.
+BARE = (
+    "{% for message in messages %}{{ message.content }}"
+    "{{ {'assistant': eos_token, 'system': '\\n\\n'}.get(message.role, '') }}{% endfor %}"
+)
+
+Marked = tuple[list[int], bytearray]  # token ids, and 1 for each that is learned
+
+
+class ChatFormat:
+    def __init__(
+        self,
+        repo: Repo,
+        template: str = "auto",
+        arguments: Mapping[str, Any] | None = None,
+        added_tokens: Sequence[str] = (),
+        today: datetime | None = None,
+    ):
+        self.tokenizer = tokenizer = repo.load(AutoTokenizer)
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise UserError(f"'{repo.name}' has no tokenizer files.")
+        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added_tokens])
+        self.bos = [tokenizer.bos_token_id] if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else []
+        name, text = self._choose(template, repo)
+        # As defaults inside the template, the arguments travel with it to wherever the tuned model is served.
+        defaults = [
+            f"{{% set {key} = {key} | default({value!r}) %}}{{{{ '' }}}}" for key, value in (arguments or {}).items()
+        ]
+        tokenizer.chat_template = "".join(defaults) + text
+
+        declared = [tokenizer.eos_token_id]
+        for file in ("generation_config.json", "config.json"):
+            ids = repo.json(file).get("eos_token_id")
+            declared += ids if isinstance(ids, list) else [ids]
+        declared = [id_ for id_ in dict.fromkeys(declared) if id_ in tokenizer.added_tokens_decoder]
+        self.template = Template(tokenizer, name, tokenizer.convert_ids_to_tokens(declared), today or datetime.now())
+        self.encoder = self.template.encoder
+        ends = tokenizer.convert_tokens_to_ids([self.template.end, self.template.call_end])
+        self.stop_ids: list[int] = list(dict.fromkeys(ends + declared))
+        # A model that doesn't stop at the template's end token has not been taught this template's tokens.
+        unfamiliar = [] if ends[0] in declared else [self.template.end, *self.template.frame_tokens]
+        self.new_ids: list[int] = sorted(set(tokenizer.convert_tokens_to_ids([*added_tokens, *unfamiliar])))
+
+    def _choose(self, template: str, repo: Repo) -> tuple[str, str]:
+        own = self.tokenizer.chat_template
+        if template == "auto" and own:
+            return f"The chat template of {repo.name}", own["default"] if isinstance(own, dict) else own
+        if template in ("auto", "none"):
+            return "The built-in template", "{{ bos_token }}" * len(self.bos) + (PLAIN if template == "auto" else BARE)
+        if "{{" in template:
+            return "data.chat_template", template
+        try:
+            return f"The chat template {template}", Path(template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeError) as error:
+            raise UserError(f"data.chat_template is auto, none, Jinja text or a file of it: {error}") from None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        template = self.tokenizer.chat_template
+        day = self.template.today.date() if "strftime_now" in template else None
+        settings = (template, day, self.stop_ids, self.bos, self.tokenizer.special_tokens_map)
+        return xxhash.xxh3_128_hexdigest((self.encoder.backend.to_str() + repr(settings)).encode())
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """The context in which the next answer is generated."""
+        adapted = self.template.adapt(conversation)
+        return self.encoder.encode([self.template.render(adapted.messages, adapted.tools, prompt=True)])[0]
+
+    def mark_conversations(self, conversations: list[list[Turn]], learn_all: bool) -> list[list[Marked]]:
+        """Each conversation's tokens: one sequence, or several if the template rewrites earlier turns."""
+        turns = [turn for conversation in conversations for turn in conversation]
+        encoded = iter(self.encoder.encode([text for t in turns for text in (t.context, t.context + t.answer)]))
+        rests = {key: self.encoder.after(*key) for key in {(turn.end, turn.rest) for turn in turns}}
+        results = []
+        for conversation in conversations:
+            sequences: list[Marked] = []
+            for turn in conversation:
+                context, ids = next(encoded), next(encoded)
+                if ids[: len(context)] != context:  # a token would span the seam, which it can't at inference
+                    ids = context + self.encoder.after(None, turn.answer)
+                previous = sequences[-1][0] if sequences else []
+                learned = sequences.pop()[1] if previous and context[: len(previous)] == previous else bytearray()
+                if learn_all and not learned:  # what an earlier sequence has learned is not learned twice
+                    learned += bytes(
+                        next((i for i, (a, b) in enumerate(zip(previous, ids, strict=False)) if a != b), 0)
+                    )
+                learned += bytes([learn_all]) * (len(context) - len(learned))
+                learned += b"\1" * (len(ids) - len(learned))
+                learned[0] = 0
+                sequences.append((ids, learned))
+            if sequences:
+                rest = rests[conversation[-1].end, conversation[-1].rest]
+                sequences[-1] = (sequences[-1][0] + rest, sequences[-1][1] + bytes(len(rest)))
+            results.append(sequences)
+        return results
+
+    def mark_texts(self, texts: list[str], max_length: int) -> list[list[Marked]]:
+        """Each text's windows. They overlap by one token, so that every token is predicted exactly once."""
+        stops = tuple(self.tokenizer.convert_ids_to_tokens(self.stop_ids))
+        end = self.tokenizer.eos_token_id if self.tokenizer.eos_token else self.stop_ids[0]
+        results = []
+        for text, ids in zip(texts, self.encoder.encode(texts), strict=True):
+            ids = ids if ids[:1] == self.bos else self.bos + ids
+            ids = ids if text.rstrip().endswith(stops) else [*ids, end]
+            starts = range(0, len(ids) - 1, max_length - 1) if text.strip() else ()
+            windows = [ids[start : start + max_length] for start in starts]
+            results.append([(window, bytearray(b"\0" + b"\1" * (len(window) - 1))) for window in windows])
+        return results

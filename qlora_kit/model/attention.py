@@ -1,0 +1,152 @@
+"""Attention over a pack's forest, in tiles of consecutive rows.
+
+The keys that a tile can see are the ancestors of its first row, and its own rows. So the work follows the lengths of
+the examples and not that of the pack, and no mask is larger than a tile. Weights are computed again in the backward
+pass, not kept. Tensors are [rows, heads, width].
+"""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from qlora_kit.model.device import to_device
+from qlora_kit.packing import Pack
+
+
+class Attention(Protocol):
+    def __call__(
+        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
+    ) -> Tensor: ...
+
+
+@dataclass
+class Tile:
+    rows: slice
+    keys: slice | Tensor
+    bias: Tensor  # [rows, 1, n]: 0 or -inf for the last n keys; all rows see the keys before those
+
+
+class TiledAttention:
+    def __init__(self, pack: Pack, device: torch.device):
+        self.pack, self.device = pack, device
+        self.size = 512 if device.type == "cuda" else 64
+        self.tiles: dict[int | None, list[Tile]] = {}
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+        window = window if window and window <= self.pack.positions.max() else None
+        if window not in self.tiles:
+            self.tiles[window] = [self._tile(rows, window) for rows in self._spans()]
+        kernel = FusedTile if self.device.type == "cuda" and not cap else PlainTile
+        return _Attend.apply(q, k, v, self.tiles[window], kernel(scale, cap))
+
+    def _spans(self) -> list[slice]:
+        """Tiles end where a branch does, unless that leaves them very short."""
+        branches = [*(np.flatnonzero(np.diff(self.pack.positions) != 1) + 1).tolist(), len(self.pack)]
+        spans, start = [], 0
+        for end in branches:
+            if end - start >= self.size // 2 or end == len(self.pack):
+                edges = np.linspace(start, end, max(1, round((end - start) / self.size)) + 1).astype(int).tolist()
+                spans += map(slice, edges, edges[1:])
+                start = end
+        return spans
+
+    def _tile(self, rows: slice, window: int | None) -> Tile:
+        ends, positions = self.pack.subtree_end, self.pack.positions
+        keys = np.flatnonzero(ends[: rows.stop] > rows.start)
+        is_seen_by_all = (keys <= rows.start) & (ends[keys] >= rows.stop)
+        if window:
+            is_near = positions[keys] > positions[rows].min() - window
+            keys, is_seen_by_all = keys[is_near], np.zeros(is_near.sum(), bool)
+        masked, queries = keys[is_seen_by_all.sum() :], np.arange(rows.start, rows.stop)[:, None]
+        sees = (masked <= queries) & (queries < ends[masked])
+        if window:
+            sees &= positions[queries] - positions[masked] < window
+        bias = to_device(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None], self.device)
+        is_run = keys[-1] - keys[0] + 1 == len(keys)
+        return Tile(rows, slice(int(keys[0]), rows.stop) if is_run else to_device(keys, self.device), bias)
+
+
+class PlainTile:
+    """softmax(cap(scale q k') + bias) v by batched products, in float32 like the fused kernels' inner sums.
+
+    The query heads that share a key head are folded into the rows: q is [key heads, rows x group, width].
+    """
+
+    dtype: torch.dtype | None = torch.float32
+
+    def __init__(self, scale: float, cap: float | None):
+        self.scale, self.cap = scale, cap
+
+    def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
+        scores, bend = (q * self.scale) @ k.mT, None
+        if self.cap:
+            bend = scores.div_(self.cap).tanh_().square().neg_().add_(1)
+            scores.mul_(self.cap)
+        scores.unflatten(1, (len(bias), -1))[..., k.shape[1] - bias.shape[-1] :].add_(bias)
+        return torch.softmax(scores, -1, out=scores), bend
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        return self._weights(q, k, bias)[0] @ v
+
+    def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        weights, bend = self._weights(q, k, bias)
+        dscores = torch.ops.aten._softmax_backward_data((dy * self.scale) @ v.mT, weights, -1, weights.dtype)
+        dscores = dscores if bend is None else dscores.mul_(bend)
+        return dscores @ k, dscores.mT @ q, weights.mT @ dy
+
+
+class FusedTile(PlainTile):
+    """The same through PyTorch's memory-efficient kernel, for a GPU that runs without compiled attention."""
+
+    dtype = None
+
+    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+        mask = q.new_zeros(len(bias), q.shape[1] // len(bias), k.shape[1])
+        mask[..., k.shape[1] - bias.shape[-1] :] = bias
+        return scaled_dot_product_attention(q[None], k[None], v[None], mask.flatten(0, 1), scale=self.scale)[0]
+
+    def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
+        with torch.enable_grad():
+            q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
+            return torch.autograd.grad(self.forward(q, k, v, bias), (q, k, v), dy)
+
+
+def _by_key_head(x: Tensor, key_heads: int, dtype: torch.dtype | None) -> Tensor:
+    """[rows, heads, width] -> [key heads, rows, group, width]"""
+    return x.unflatten(1, (key_heads, -1)).transpose(0, 1).to(dtype or x.dtype).contiguous()
+
+
+class _Attend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], kernel: PlainTile) -> Tensor:
+        ctx.tiles, ctx.kernel = tiles, kernel
+        ctx.save_for_backward(q, k, v)
+        y = q.new_empty(len(q), k.shape[1], q.shape[1] // k.shape[1], v.shape[2])
+        q, k, v = (_by_key_head(x, k.shape[1], kernel.dtype) for x in (q, k, v))
+        for t in tiles:
+            part = kernel.forward(q[:, t.rows].flatten(1, 2), k[:, t.keys, 0], v[:, t.keys, 0], t.bias)
+            y[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
+        return y.flatten(1, 2)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        q, k, v = ctx.saved_tensors
+        dq = q.new_empty(q.shape).unflatten(1, (k.shape[1], -1))
+        dy, q, k, v = (_by_key_head(x, k.shape[1], ctx.kernel.dtype) for x in (dy, q, k, v))
+        k, v = k[:, :, 0], v[:, :, 0]
+        dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
+        for t in ctx.tiles:
+            rows = (x[:, t.rows].flatten(1, 2) for x in (dy, q))
+            part, *by_key = ctx.kernel.backward(*rows, k[:, t.keys], v[:, t.keys], t.bias)
+            dq[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
+            for total, addend in zip((dk, dv), by_key, strict=True):
+                if isinstance(t.keys, slice):
+                    total[:, t.keys] += addend
+                else:
+                    total.index_add_(1, t.keys, addend.float())
+        dk, dv = (x.transpose(0, 1).to(dq.dtype, memory_format=torch.contiguous_format) for x in (dk, dv))
+        return dq.flatten(1, 2), dk, dv, None, None

@@ -1,0 +1,127 @@
+"""The elementwise work between matrix products, with its derivatives written out.
+
+Autograd would keep every intermediate and pass over each again. These keep only their inputs. The same functions run
+eagerly, where the in-place steps save passes over memory, and under torch.compile, which fuses each into one kernel.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+
+def norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """y = w x r, where r = 1 / sqrt(mean(x^2) + eps)"""
+    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+    r = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x * r).to(x.dtype).mul_(weight), r
+
+
+def norm_backward(dy: Tensor, x: Tensor, weight: Tensor, r: Tensor) -> Tensor:
+    """dx = r (g - x r^2 mean(g x)), where g = w dy"""
+    g = dy * weight.float()
+    pull = (g * x).mean(-1, keepdim=True).mul_(r.square())
+    return g.addcmul_(x, pull, value=-1).mul_(r).to(x.dtype)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """RoPE: (a, b) -> (a cos - b sin, b cos + a sin). `sin` is half as wide as x; its negative undoes the turn."""
+    half = x.shape[-1] // 2
+    y = x * cos
+    y[..., :half].addcmul_(x[..., half:], sin, value=-1)
+    y[..., half:].addcmul_(x[..., :half], sin)
+    return y
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return functional.silu(gate).mul_(up)
+
+
+def swiglu_backward(dy: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor]:
+    return torch.ops.aten.silu_backward(dy * up, gate), functional.silu(gate).mul_(dy)
+
+
+def log_softmax_at(
+    logits: Tensor, wanted: Tensor, scale: float, cap: float | None, slope: bool
+) -> tuple[Tensor, Tensor]:
+    """The log-probability of each row's wanted token. With it comes the slope, its negated derivative by the logits
+    (softmax - onehot), or else whether it is the likeliest token. `logits` is overwritten."""
+    z = shaped(logits, scale, cap)
+    bend = (z / cap).square_().neg_().add_(1) if cap and slope else None
+    z = z.log_softmax(-1) if torch.compiler.is_compiling() else torch.log_softmax(z, -1, out=z)
+    logprobs = z.gather(1, wanted[:, None])
+    if not slope:
+        return logprobs[:, 0], z.argmax(-1) == wanted
+    if torch.compiler.is_compiling():  # a comparison fuses with the rest, and a scatter doesn't
+        z = z.exp() - (torch.arange(z.shape[1], device=z.device) == wanted[:, None]).float()
+    else:
+        z.exp_().scatter_(1, wanted[:, None], logprobs.expm1())
+    z = z if bend is None else z.mul_(bend)
+    return logprobs[:, 0], (z if scale == 1 else z.mul_(scale)).to(logits.dtype)
+
+
+def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
+    z = logits.float() if scale == 1 else logits.float() * scale
+    return (z / cap).tanh() * cap if cap else z
+
+
+class Kernels:
+    def __init__(self, compiled: bool = False):
+        self.norm, self.norm_backward, self.rotate, self.swiglu, self.swiglu_backward, self.log_softmax_at = (
+            _compile(function) if compiled else function
+            for function in (norm, norm_backward, rotate, swiglu, swiglu_backward, log_softmax_at)
+        )
+
+
+def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """One compilation serves every number of rows."""
+    compiled = torch.compile(function, fullgraph=True)
+
+    def call(*arguments: Any) -> Any:
+        plain = [a.detach().contiguous() if isinstance(a, Tensor) else a for a in arguments]
+        for argument in plain:
+            if isinstance(argument, Tensor) and len(argument) == len(plain[0]):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)
+        return compiled(*plain)
+
+    return call
+
+
+class Norm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        y, r = kernels.norm(x, weight, eps)
+        ctx.kernels, ctx.weight = kernels, weight
+        ctx.save_for_backward(x, r)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, r = ctx.saved_tensors
+        return None, ctx.kernels.norm_backward(dy, x, ctx.weight, r), None, None
+
+
+class Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.kernels, ctx.angles = kernels, (cos, sin)
+        return kernels.rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        cos, sin = ctx.angles
+        return None, ctx.kernels.rotate(dy, cos, -sin), None, None
+
+
+class SwiGLU(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, kernels: Kernels, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.kernels = kernels
+        ctx.save_for_backward(gate, up)
+        return kernels.swiglu(gate, up)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        return None, *ctx.kernels.swiglu_backward(dy, *ctx.saved_tensors)

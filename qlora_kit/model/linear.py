@@ -1,0 +1,143 @@
+"""Frozen linear layers with their adapters, decompressed for one product at a time.
+
+    y = x W' + s (x A') B'        dx = dy W + s (dy B) A        dA = s (dy B)' x        dB = s dy' (x A')
+
+The backward pass decompresses W again, so no dense copy outlives its product. The adapter's term is written first
+and the base product accumulates onto it, which saves a pass over y. Layers that read the same x share one x A'.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from bitsandbytes.functional import dequantize_4bit
+from bitsandbytes.nn import Linear4bit
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from qlora_kit.model.formats import Decoder, Tensors
+
+
+class CompressedLinear(nn.Linear):
+    """A linear layer that stays in its checkpoint's format. To PEFT it is an ordinary one."""
+
+    def __init__(self, like: nn.Linear, tensors: Tensors, decode: Decoder):
+        nn.Module.__init__(self)
+        self.in_features, self.out_features, self.bias = like.in_features, like.out_features, like.bias
+        self.dtype, self.decode = like.weight.dtype, decode
+        self.shape = {name: tensors[name] for name in tensors.keys() & {"weight_shape"}}  # read on the host
+        self.stored = nn.ParameterDict(
+            {name: nn.Parameter(tensors[name].to(like.weight.device), False) for name in tensors.keys() - self.shape}
+        )
+
+    def decompress(self) -> Tensor:
+        return self.decode({**self.stored, **self.shape}).to(self.dtype)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.decompress()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return project(x, [Projection(self)])[0]
+
+
+def dense_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
+    """[out, in]"""
+    if isinstance(layer, Linear4bit):
+        return dequantize_4bit(layer.weight.data, layer.weight.quant_state).to(dtype)
+    if isinstance(layer, CompressedLinear):
+        return layer.decompress().to(dtype)
+    return (layer.weight.T if isinstance(layer, Conv1D) else layer.weight).to(dtype)
+
+
+@dataclass
+class Projection:
+    base: nn.Module
+    a: Tensor | None = None
+    b: Tensor | None = None
+    scale: float = 1.0
+    dropout: float = 0.0
+    column_keys: Tensor | None = None
+
+    @staticmethod
+    def supports(module: nn.Module) -> bool:
+        if isinstance(module, LoraLayer):
+            is_plain = not (module.lora_variant or module.lora_bias.get("default") or hasattr(module, "parameter_name"))
+            return is_plain and Projection.supports(module.base_layer)
+        return type(module) in (nn.Linear, Linear4bit, Conv1D) or isinstance(module, CompressedLinear)
+
+    @classmethod
+    def of(cls, module: nn.Module, keys: torch.Generator) -> "Projection":
+        if not cls.supports(module):
+            raise NotImplementedError(f"{type(module).__name__} is not a plain linear layer")
+        if not isinstance(module, LoraLayer) or module.disable_adapters:
+            return cls(getattr(module, "base_layer", module))
+        a, b = module.lora_A["default"].weight, module.lora_B["default"].weight
+        column_keys = torch.randint(-(2**31), 2**31, a.shape[1:], generator=keys, dtype=torch.int32).to(a.device) | 1
+        dropout = getattr(module.lora_dropout["default"], "p", 0.0)
+        return cls(module.base_layer, a, b, module.scaling["default"], dropout, column_keys)
+
+    def kept(self, row_keys: Tensor) -> Tensor:
+        """The dropout mask. The top bits of a product of two random odd numbers are uniform, so it is a function of
+        (token, column) alone: the same in any pack and when recomputed, and never stored."""
+        return row_keys[:, None] * self.column_keys >= int((self.dropout - 0.5) * 2**32)
+
+
+def project(x: Tensor, projections: Sequence[Projection], row_keys: Tensor | None = None) -> list[Tensor]:
+    """Each projection of x. `row_keys`, one a token, turn dropout on."""
+    groups = [projections] if row_keys is None else [[projection] for projection in projections]  # a mask each
+    rows = x.reshape(-1, x.shape[-1])
+    outputs = []
+    for group in groups:
+        adapters = [weight for p in group if p.a is not None for weight in (p.a, p.b)]
+        outputs += _Project.apply(rows, group, row_keys if group[0].dropout else None, *adapters)
+    return outputs if x.dim() == 2 else [y.view(*x.shape[:-1], -1) for y in outputs]
+
+
+def _stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
+
+
+class _Project(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Sequence[Projection], row_keys: Tensor | None, *adapters: Tensor) -> Any:
+        boost = 1 if row_keys is None else 1 / (1 - group[0].dropout)
+        ctx.group, ctx.scales = group, [p.scale * boost for p in group if p.a is not None]
+        ctx.ranks = [len(a) for a in adapters[::2]]
+        low, lows = None, []
+        if adapters:
+            dropped = x if row_keys is None else x * group[0].kept(row_keys)
+            low = dropped @ _stacked(adapters[::2], 0).to(x.dtype).T
+            lows = list(zip(low.split(ctx.ranks, 1), ctx.scales, strict=True))
+        ctx.save_for_backward(x if adapters else None, low, row_keys, *adapters)
+        outputs = []
+        for p in group:
+            if p.b is None:
+                y = x @ dense_weight(p.base, x.dtype).T
+            else:
+                part, scale = lows.pop(0)
+                y = (part @ p.b.to(x.dtype).T).addmm_(x, dense_weight(p.base, x.dtype).T, beta=scale)
+            outputs.append(y if p.base.bias is None else y.add_(p.base.bias))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *dys: Tensor) -> Any:
+        x, low, row_keys, *adapters = ctx.saved_tensors
+        dtype, dx, grads = dys[0].dtype, None, []
+        if adapters:
+            adapted = [dy for dy, p in zip(dys, ctx.group, strict=True) if p.a is not None]
+            scaled = zip(adapted, adapters[1::2], ctx.scales, strict=True)
+            dlow = _stacked([dy @ (b * scale).to(dtype) for dy, b, scale in scaled], 1)
+            kept = None if row_keys is None else ctx.group[0].kept(row_keys)
+            das = (dlow.T @ (x if kept is None else x * kept)).float().split(ctx.ranks)
+            for da, dy, part, scale in zip(das, adapted, low.split(ctx.ranks, 1), ctx.scales, strict=True):
+                grads += [da, (part.T @ dy).T.float().mul_(scale)]
+            if ctx.needs_input_grad[0]:
+                dx = dlow @ _stacked(adapters[::2], 0).to(dtype)
+                dx = dx if kept is None else dx.mul_(kept)
+        if ctx.needs_input_grad[0]:
+            for dy, p in zip(dys, ctx.group, strict=True):
+                dx = dy @ dense_weight(p.base, dtype) if dx is None else dx.addmm_(dy, dense_weight(p.base, dtype))
+        return dx, None, None, *grads

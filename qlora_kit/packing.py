@@ -1,0 +1,132 @@
+"""Examples, and the packs that they are computed in.
+
+A pack is a flat run of tokens without padding: a forest in depth-first order. Examples that start with the same
+tokens share those nodes. For the examples `a b c`, `a b d` and `e f`:
+
+    row          0  1  2  3  4  5
+    token        a  b  c  d  e  f
+    position     0  1  2  2  0  1      a token's depth
+    subtree_end  4  4  3  4  6  6      row i attends to row j when j <= i < subtree_end[j]
+"""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Example:
+    ids: np.ndarray  # int32
+    learned: np.ndarray  # bool; never the first token, which nothing predicts
+    seed: int = 0  # of its dropout masks, which therefore don't depend on the pack that it lands in
+
+    @cached_property
+    def targets(self) -> np.ndarray:
+        return np.flatnonzero(self.learned)
+
+    @cached_property
+    def inputs(self) -> np.ndarray:
+        """The tokens that must be computed: all before the last learned one."""
+        return self.ids[: self.targets[-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    examples: Sequence[Example]
+    tokens: np.ndarray
+    positions: np.ndarray
+    subtree_end: np.ndarray
+    seeds: np.ndarray  # per row, its example's
+    rows: np.ndarray  # with `wanted`: the distinct (row, next token) pairs to score, in row order
+    wanted: np.ndarray
+    pair: np.ndarray  # for each learned token of each example in turn, its index in `rows`
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def per_example(self, values: np.ndarray) -> list[np.ndarray]:
+        """Values given per pair, as an array for each example with one for each of its learned tokens."""
+        return np.split(values[self.pair], np.cumsum([len(example.targets) for example in self.examples[:-1]]))
+
+
+def depth_first(examples: Sequence[Example], share: bool = True) -> tuple[list[int], np.ndarray]:
+    """The order that puts equal prefixes side by side, and how many tokens each shares with the one before it."""
+    order = sorted(range(len(examples)), key=lambda index: examples[index].inputs.tobytes())
+    shared = np.zeros(len(order), np.int64)
+    for place in range(1, len(order) if share else 0):
+        a, b = examples[order[place - 1]].inputs, examples[order[place]].inputs
+        size = min(len(a), len(b))
+        differs = a[:size] != b[:size]
+        shared[place] = differs.argmax() if differs.any() else size
+    return order, shared
+
+
+def build_pack(examples: Sequence[Example], share: bool = True) -> Pack:
+    order, shared = depth_first(examples, share)
+    size = sum(len(example.inputs) for example in examples) - int(shared.sum())
+    tokens, positions, subtree_end, seeds = np.empty((4, size), np.int64)
+    pairs = [np.empty(0, np.int64)] * len(examples)
+    path, end = np.empty(0, np.int64), 0  # the rows of the latest example, from its root
+    for index, depth in zip(order, shared, strict=True):
+        example = examples[index]
+        start, end = end, end + len(example.inputs) - depth
+        tokens[start:end] = example.inputs[depth:]
+        positions[start:end] = np.arange(depth, len(example.inputs))
+        seeds[start:end] = example.seed
+        path = np.concatenate([path[:depth], np.arange(start, end)])
+        subtree_end[path] = end
+        pairs[index] = path[example.targets - 1] << 32 | example.ids[example.targets]
+    distinct, pair = np.unique(np.concatenate(pairs), return_inverse=True)
+    return Pack(examples, tokens, positions, subtree_end, seeds, distinct >> 32, distinct & 0xFFFFFFFF, pair)
+
+
+def split(examples: Sequence[Example], cost: Callable[[np.ndarray], np.ndarray], share: bool = True) -> list[list[int]]:
+    """The cheapest division of the examples into packs, as lists of indices.
+
+    `cost` prices packs by their rows, and is infinite for those that don't fit; an example that fits nowhere gets a
+    pack of its own. Packs are runs of the depth-first order, so a cut pays for computing one prefix again.
+    """
+    order, starts, ends = _extents(examples, share)
+    best, first = np.zeros(len(order) + 1), np.zeros(len(order) + 1, np.int64)
+    for last in range(len(order)):
+        earliest = max(0, last - 1023)  # bounds the search on the thousands of examples of an evaluation
+        prices = cost(ends[last] - starts[earliest : last + 1])
+        prices[-1] = min(prices[-1], 1e9)
+        totals = best[earliest : last + 1] + prices
+        best[last + 1], first[last + 1] = totals.min(), earliest + totals.argmin()
+    packs, end = [], len(order)
+    while end:
+        packs.append(order[first[end] : end])
+        end = first[end]
+    return packs[::-1]
+
+
+def divide(examples: Sequence[Example], parts: int, share: bool = True) -> list[list[int]]:
+    """Runs of the depth-first order, one for each process, with the most rows in any as few as can be."""
+    order, starts, ends = _extents(examples, share)
+
+    def edges(rows: int) -> list[int]:
+        cuts = [0]
+        for _ in range(parts):
+            cuts.append(cuts[-1] if cuts[-1] == len(order) else bisect_right(ends, starts[cuts[-1]] + rows, cuts[-1]))
+        return cuts
+
+    cuts = edges(bisect_left(range(ends[-1] + 1), True, key=lambda rows: edges(rows)[-1] == len(order)))
+    return [order[start:end] for start, end in pairwise(cuts)]
+
+
+def _extents(examples: Sequence[Example], share: bool) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The depth-first order. A pack of its examples i to j has ends[j] - starts[i] rows."""
+    order, shared = depth_first(examples, share)
+    lengths = np.array([len(examples[index].inputs) for index in order])
+    ends = np.cumsum(lengths - shared)
+    return order, ends - lengths, ends
+
+
+def computed_rows(examples: Sequence[Example], share: bool = True) -> int:
+    """The rows of one pack that held all the examples."""
+    return int(_extents(examples, share)[2][-1])

@@ -1,0 +1,81 @@
+"""What a trained model's folder says of its origin, in `qlora_kit.json` and in its model card."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from transformers import GenerationConfig
+
+from qlora_kit.config import Quantization
+from qlora_kit.data.chat import ChatFormat
+from qlora_kit.errors import UserError
+from qlora_kit.hub import Repo, find_repo
+
+FORMAT = 1
+FILE = "qlora_kit.json"
+
+
+class Record(BaseModel):
+    format: int = FORMAT
+    base: str
+    revision: str | None
+    fingerprint: str
+    quantization: Quantization
+    system: str | None
+    step: int
+
+    @staticmethod
+    def read(repo: Repo) -> "Record | None":
+        values = repo.json(FILE)
+        check_format(values, repo.name)
+        try:
+            return Record.model_validate(values) if values else None
+        except ValidationError as error:
+            raise UserError(f"{repo.name}/{FILE} is damaged: {error}") from None
+
+    def write(self, folder: Path, chat: ChatFormat, generation: dict[str, Any], library: str, usage: str) -> None:
+        """All that goes beside the weights. `generation` is the base's generation_config.json."""
+        (folder / FILE).write_text(self.model_dump_json(indent=2), "utf-8")
+        chat.tokenizer.save_pretrained(folder)
+        defaults = {key: value for key, value in generation.items() if not key.startswith("_")}
+        (folder / "generation_config.json").write_text(
+            GenerationConfig(**defaults | {"eos_token_id": chat.stop_ids}).to_json_string(), "utf-8"
+        )
+        is_local = Path(self.base).is_absolute()
+        name = Path(self.base).name if is_local else self.base  # a card gets published, and a path would leak
+        header = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["qlora", "qlora-kit"]}
+        settings = self.quantization
+        precision = (
+            f"{settings.type.upper()} (block {settings.block_size}, double quantization {settings.double_quant})"
+        )
+        lines = [
+            "---",
+            *(
+                f"{key}: {json.dumps(value)}"
+                for key, value in (header | ({} if is_local else {"base_model": name})).items()
+            ),
+            "---\n",
+            f"# {name}, fine-tuned\n",
+            f"Trained with qlora-kit for {self.step:,} steps, with LoRA on the base's weights "
+            + (f"in {precision}" if settings.type in ("nf4", "fp4") else "as stored")
+            + f", computing in {settings.compute_dtype}. The base model's licence applies.\n",
+            *([f"It was trained with this system prompt:\n\n````text\n{self.system}\n````\n"] if self.system else []),
+            usage,
+        ]
+        (folder / "README.md").write_text("\n".join(lines) + "\n", "utf-8")
+
+
+def check_format(values: dict[str, Any], where: object) -> None:
+    if values.get("format", FORMAT) > FORMAT:
+        raise UserError(f"{where} has format {values['format']}, from a newer qlora-kit. Upgrade to open it.")
+
+
+def find_adapter(name: str, trust_remote_code: bool = False) -> Repo:
+    """Like `find_repo`, but a run folder stands for its adapter."""
+    folder = Path(name).expanduser()
+    if (folder / "run.json").is_file():
+        if not (folder / "adapter").is_dir():
+            raise UserError(f"The run in {name} has no adapter yet. Run its training command again to finish it.")
+        name = str(folder / "adapter")
+    return find_repo(name, None, trust_remote_code)

@@ -1,0 +1,172 @@
+"""The run folder: who may write to it, and whether a command continues the run that it holds."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+import filelock
+import yaml
+
+from qlora_kit import atomic
+from qlora_kit.console import printable
+from qlora_kit.errors import UserError
+from qlora_kit.record import FORMAT, check_format
+from qlora_kit.training.job import Job
+
+OURS = ("adapter", "checkpoints", "eval", "metrics.jsonl", "left_out.jsonl", "loss.png", "config.yaml", "run.json")
+# Settings that may change between the sittings of one run. The data and the base are compared by content instead.
+FREE = (
+    *("model", "revision", "output_dir", "trust_remote_code", "tasks", "wandb.", "data.train", "data.eval"),
+    *("train.memory_limit", "train.shard_base", "train.save_every", "train.samples", "train.epochs", "train.max_steps"),
+)
+
+
+@dataclass
+class Run:
+    """What `train` returns. Wherever a model is asked for, it stands for its folder."""
+
+    path: Path
+    samples: list[tuple[str, str]] = field(default_factory=list)  # prompts, and the tuned model's answers
+    evaluation: Any = None
+
+    @property
+    def metrics(self) -> list[dict[str, Any]]:
+        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        last = self.metrics[-1]
+        losses = [f"{name} {last[key]:.4f}" for key, name in _LOSSES.items() if last.get(key) is not None]
+        blocks = [
+            *(printable(f"> {prompt}\n{answer}") for prompt, answer in self.samples),
+            *([str(self.evaluation)] if self.evaluation else []),
+            f"{', '.join([f'''{last['step']:,} steps''', *losses])}. The adapter is in {self.path / 'adapter'}. Next:\n"
+            f"  qlora-kit chat {self.path}\n"
+            f"  qlora-kit eval {self.path} --tasks YOUR_TEST_FILE\n"
+            f"  qlora-kit export {self.path} exports/{self.path.resolve().name}",
+        ]
+        return "\n\n".join(blocks)
+
+
+_LOSSES = {"loss": "loss", "eval_loss": "validation loss"}
+
+
+class Folder:
+    def __init__(self, path: Path):
+        self.path, self.checkpoints, self.adapter = path, path / "checkpoints", path / "adapter"
+        self.info: dict[str, Any] = {}  # run.json
+
+    @contextmanager
+    def claimed(self, restart: bool) -> Iterator[None]:
+        """The operating system drops the lock with the process, so a killed run leaves none behind."""
+        self._read(restart)  # a folder that isn't ours is refused before anything is put in it
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
+        lock = filelock.FileLock(self.path / ".lock", blocking=False)
+        with atomic.writing(self.path):
+            self.path.mkdir(parents=True, exist_ok=True)
+            try:
+                lock.acquire()
+            except filelock.Timeout:
+                raise UserError(f"Another process is training in {self.path}. Stop it, or set output_dir.") from None
+        try:
+            self._read(restart)
+            yield
+        finally:
+            if made and not (self.path / "run.json").exists():
+                atomic.remove(self.path / ".lock")
+                with suppress(OSError):
+                    for folder in made:
+                        folder.rmdir()
+            lock.release()
+
+    def _read(self, restart: bool) -> None:
+        if not (self.path / "run.json").exists():
+            if found := [name for name in OURS if (self.path / name).exists()]:
+                raise UserError(
+                    f"{self.path} has a {found[0]} that is not from a qlora-kit run. Set another output_dir."
+                )
+            return
+        try:
+            info = json.loads((self.path / "run.json").read_bytes())
+            check_format(info, self.path)
+            info["settings"]
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise UserError(f"{self.path}/run.json is damaged, or another program's ({error!r}).") from None
+        metrics = self.path / "metrics.jsonl"
+        has_begun = self.checkpoints.exists() or self.adapter.exists() or (metrics.exists() and metrics.stat().st_size)
+        self.info = info if has_begun and not restart else {}
+
+    @property
+    def today(self) -> datetime | None:
+        return datetime.fromisoformat(self.info["started"]) if self.info else None
+
+    def is_finished(self, job: Job) -> bool:
+        """Raises if the folder holds another run than this job's."""
+        if not self.info:
+            return False
+        old, new = self.info["settings"], _settings(job)
+        changed = [
+            f"{key} was {old[key]!r}, and is now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]
+        ]
+        if not changed:
+            changed = [
+                f"the {what} changed" for what, mark in _contents(job).items() if self.info["contents"][what] != mark
+            ]
+        if job.steps < self.info["steps"]:
+            changed.append(
+                f"it was to take {self.info['steps']:,} steps, and now {job.steps:,} (train.epochs, train.max_steps)"
+            )
+        if changed:
+            raise UserError(
+                f"{self.path} holds another run: {'; '.join(changed)}. Set another output_dir, or replace that run "
+                "with --restart."
+            )
+        has_ended = self.info["finished"] == "early" or (self.info["finished"] and job.steps == self.info["steps"])
+        return bool(has_ended) and self.adapter.exists()
+
+    def begin(self, job: Job) -> None:
+        """Called once the job is sure to start, so that a mistake in a restart costs no earlier run."""
+        with atomic.writing(self.path):
+            for path in [*self.path.glob(f"{atomic.PARTIAL}*"), *self.checkpoints.glob(f"{atomic.PARTIAL}*")]:
+                atomic.remove(path)
+            for name in () if self.info else OURS:
+                atomic.remove(self.path / name)
+        new = {"format": FORMAT, "id": uuid4().hex[:12], "started": job.chat.template.today.isoformat()}
+        origin = {"model": job.base.repo.name, "revision": job.base.repo.revision, "contents": _contents(job)}
+        self.info = new | self.info | origin | {"settings": _settings(job), "steps": job.steps}
+        self.mark(finished=False)
+        config = job.config.model_dump(mode="json") | {"revision": job.base.repo.revision}
+        atomic.write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
+        if job.left_out:
+            atomic.write_text(self.path / "left_out.jsonl", "".join(json.dumps(row) + "\n" for row in job.left_out))
+
+    def mark(self, finished: bool | str) -> None:
+        self.info["finished"] = finished
+        atomic.write_text(self.path / "run.json", json.dumps(self.info, indent=2))
+
+
+def _settings(job: Job) -> dict[str, Any]:
+    config = job.config.model_dump(mode="json")
+    flat = {
+        f"{name}.{key}": value
+        for name, group in config.items()
+        if isinstance(group, dict)
+        for key, value in group.items()
+    }
+    free = FREE if job.config.train.patience else (*FREE, "train.eval_every")
+    return {key: value for key, value in flat.items() if not key.startswith(free)}
+
+
+def _contents(job: Job) -> dict[str, str | None]:
+    return {
+        "base model": job.base.fingerprint,
+        "training data, tokenizer or template": job.train.fingerprint,
+        "validation data": job.validation.fingerprint if job.validation else None,
+    }

@@ -1,0 +1,134 @@
+"""The training loop."""
+
+import math
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+from qlora_kit.console import say
+from qlora_kit.errors import UserError
+from qlora_kit.packing import Example
+from qlora_kit.training.checkpoints import Progress
+from qlora_kit.training.job import Job
+from qlora_kit.training.optimizer import Optimizer, learning_rate
+from qlora_kit.training.step import Stepper
+
+SAVE_SECONDS = 600
+MAX_BAD_STEPS = 5  # in a row
+FLOAT16_SCALE, GROW_SCALE_AFTER = 2.0**16, 1000
+
+
+class Loop:
+    def __init__(self, job: Job, stepper: Stepper, optimizer: Optimizer):
+        self.job, self.settings, self.stepper, self.optimizer = job, job.config.train, stepper, optimizer
+        self.scales_loss = job.base.dtype == torch.float16
+        self.progress = Progress(loss_scale=FLOAT16_SCALE if self.scales_loss else 1)
+        self.best: Tensor | None = None  # the weights at the lowest validation loss, if stopping early
+
+    def run(self, log: Callable[[dict[str, float]], None], save: Callable[[], None]) -> str:
+        """Train until there is a reason to stop: "done", "early" or "interrupted". It is saved by then."""
+        progress, settings, steps = self.progress, self.settings, self.job.steps
+        started, saved, bad_steps = time.monotonic() - progress.elapsed, time.monotonic(), 0
+        with _deferred_signals() as signals:
+            while progress.step < steps and not self._has_stalled():
+                step = progress.step + 1
+                examples, rate = self.job.batches(step), learning_rate(settings, step, steps)
+                loss, norm = self._gradient(examples)
+                if math.isfinite(loss + norm):
+                    self.optimizer.step(rate)
+                    bad_steps = 0
+                else:
+                    bad_steps += 1
+                    say(f"step {step}: the loss or its gradient is not finite, so the update is left out.")
+                    if bad_steps == min(MAX_BAD_STEPS, steps):
+                        raise UserError(
+                            f"Stopped after {bad_steps} such steps in a row; the last good checkpoint is kept. "
+                            "Try a lower train.learning_rate, or a wider quantization.compute_dtype."
+                        )
+                tokens = sum(len(example.ids) for example in examples)
+                figures = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": norm, "tokens": tokens}
+                if self.job.validation and (
+                    step == steps or step % (settings.eval_every or self.job.batches.per_epoch) == 0
+                ):
+                    figures["eval_loss"] = self._validate(step)
+                progress.step, progress.elapsed = step, time.monotonic() - started
+                log(figures | {"elapsed": progress.elapsed})
+
+                is_due = (
+                    step % settings.save_every == 0 if settings.save_every else time.monotonic() - saved > SAVE_SECONDS
+                )
+                is_due, is_interrupted = self._in_any_process(is_due, bool(signals))
+                if is_interrupted and step < steps:
+                    save()
+                    return "interrupted"
+                if is_due and not bad_steps:
+                    save()
+                    saved = time.monotonic()
+            save()
+        return "done" if progress.step == steps else "early"
+
+    def _gradient(self, examples: list[Example]) -> tuple[float, float]:
+        """Leave the clipped gradient for the optimizer, and return the loss and the norm before clipping."""
+        progress, gradient = self.progress, self.optimizer.gradient
+        while True:
+            on_device = self.stepper.backward(examples, progress.loss_scale), _norm(gradient) / progress.loss_scale
+            loss, norm = torch.stack(on_device).tolist()  # the step's one wait for the device
+            if math.isfinite(norm) or not math.isfinite(loss) or progress.loss_scale <= 1:
+                break
+            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0  # float16 overflowed: redo it
+        factor = min(1, (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) / progress.loss_scale
+        if factor != 1:
+            gradient.mul_(factor)
+        progress.steps_at_scale += 1
+        if self.scales_loss and progress.steps_at_scale == GROW_SCALE_AFTER:
+            progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
+        return loss, norm
+
+    def _validate(self, step: int) -> float:
+        assert self.job.validation
+        loss, progress = self.stepper.validate(self.job.validation), self.progress
+        progress.validations_since_best += 1
+        if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+            progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0
+            self.best = self.optimizer.weights.detach().to("cpu", copy=True) if self.settings.patience else None
+        return loss
+
+    def _has_stalled(self) -> bool:
+        return self.progress.validations_since_best >= (self.settings.patience or math.inf)
+
+    def _in_any_process(self, *flags: bool) -> list[bool]:
+        if self.stepper.ranks.num_processes == 1:
+            return list(flags)
+        votes = torch.tensor(flags, dtype=torch.float32, device=self.optimizer.gradient.device)
+        return self.stepper.sum_over_ranks(votes).bool().tolist()
+
+
+def _norm(gradient: Tensor) -> Tensor:
+    """In two stages: one float32 sum over millions of squares loses digits on CPU."""
+    return gradient.view(-1, 256).norm(dim=1).norm()
+
+
+@contextmanager
+def _deferred_signals() -> Iterator[list[int]]:
+    """Ctrl-C and SIGTERM wait for the step to end. A second Ctrl-C doesn't."""
+    received: list[int] = []
+
+    def note(number: int, frame: object) -> None:
+        if number == signal.SIGINT and received and "RANK" not in os.environ:  # a launcher repeats the first
+            raise KeyboardInterrupt
+        received.append(number)
+        os.write(2, b"\nStopping after this step.\n")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)

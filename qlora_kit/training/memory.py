@@ -1,0 +1,120 @@
+"""A job's memory, part by part: what `qlora-kit plan` shows, and the budget that training gives its activations."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from qlora_kit.config import Config
+from qlora_kit.console import size, table
+from qlora_kit.errors import UserError
+from qlora_kit.model.block import has_block
+from qlora_kit.model.device import free_memory, release_memory, used_memory
+from qlora_kit.model.footprint import Footprint
+from qlora_kit.model.plan import Plan
+from qlora_kit.packing import divide
+from qlora_kit.training.job import Job
+
+# What the libraries take once they compute. On CPU: kernels paged in, and the BLAS's buffers. On CUDA: workspaces.
+LIBRARIES = {"cpu": 110 * 2**20, "cuda": 200 * 2**20}
+# Allocators hold more than is live, since freed blocks don't fit all later requests.
+SLACK = {"cpu": 1.2, "cuda": 1.08}
+STEPS_SIMULATED = 200
+
+
+@dataclass
+class MemoryReport:
+    device: str
+    parts: dict[str, int]
+    limit_bytes: int
+    longest_example: int
+    longest_that_fits: int
+    largest_pack: int
+    recomputed_layers: int
+
+    @property
+    def peak_bytes(self) -> int:
+        return sum(self.parts.values())
+
+    @property
+    def fits(self) -> bool:
+        return self.longest_example <= self.longest_that_fits
+
+    def to_json(self) -> dict[str, Any]:
+        return {"peak_bytes": self.peak_bytes, "fits": self.fits, **vars(self)}
+
+    def __str__(self) -> str:
+        parts = [(name, size(count).rjust(10)) for name, count in {**self.parts, "peak": self.peak_bytes}.items()]
+        return (
+            f"{table(parts)}\n\nThe job {'fits' if self.fits else 'does not fit'} in {size(self.limit_bytes)} on "
+            f"{self.device}.\nIts longest example has {self.longest_example:,} tokens; up to "
+            f"{self.longest_that_fits:,} would fit.\nPacks hold up to {self.largest_pack:,} tokens, and up to "
+            f"{self.recomputed_layers} layers are recomputed."
+        )
+
+
+class Memory:
+    """Make it before the weights load: on CPU it counts what the process already holds."""
+
+    def __init__(self, job: Job, ranks: int = 1, weights_loaded: bool = False):
+        self.job, self.ranks, self.device = job, ranks, job.base.device
+        train = job.config.train
+        is_here = self.device.type == "cpu" or torch.cuda.is_available()
+        if not (is_here or train.memory_limit):
+            raise UserError("To plan for a GPU that isn't here, give its size, such as train.memory_limit=24GiB.")
+        release_memory()
+        quantized, plain = job.base.planned_bytes()
+        held = used_memory(self.device) if is_here else 0
+        neighbours = ranks if self.device.type == "cpu" else 1
+        self.limit = int(train.memory_limit or held + 0.95 * free_memory(self.device) / neighbours)
+        self.parts = {
+            "quantized weights": quantized // (ranks if train.shard_base else 1),
+            "embeddings, head and other unquantized weights": plain,
+            "adapters and their gradients": 8 * job.trainable,
+            "optimizer": (2 if train.optimizer.endswith("8bit") else 8) * job.trainable,
+            "process and libraries": held - weights_loaded * (quantized + plain) + LIBRARIES[self.device.type],
+        }
+
+    def plan(self, path: str, packable: float) -> Plan:
+        job = self.job
+        footprint = Footprint.of(job.base, path, job.config.lora.r, bool(job.chat.new_ids))
+        budget = (self.limit - sum(self.parts.values())) / SLACK[self.device.type]
+        return Plan(footprint, int(budget), packable, share=not job.config.lora.dropout)
+
+    def expected_plan(self) -> Plan:
+        """Only the probe knows the path, and it needs the weights."""
+        return self.plan("fused" if has_block(self.job.base.skeleton.config) else "packed", float("inf"))
+
+    def check(self, plan: Plan) -> None:
+        tokens, where = self.job.longest
+        if plan.longest < 2:
+            raise UserError(
+                f"The job doesn't fit in {size(self.limit)}: weights, adapters, optimizer and libraries take "
+                f"{size(sum(self.parts.values()))} before any example. `qlora-kit plan` shows the parts."
+            )
+        if tokens > plan.longest:
+            raise UserError(
+                f"An example of {tokens:,} tokens ({where}) doesn't fit in {size(self.limit)}; up to "
+                f"{plan.longest:,} would. Lower data.max_length to that, or give the run more memory."
+            )
+
+    def report(self) -> MemoryReport:
+        job, plan = self.job, self.expected_plan()
+        passes = [(job.longest[0] - 1, 1)]
+        for step in range(1, min(job.steps, STEPS_SIMULATED) + 1):
+            examples = job.batches(step)
+            for share in divide(examples, self.ranks, plan.share):
+                passes += [(len(pack), len(pack.rows)) for _, pack in plan.packs([examples[i] for i in share])]
+        if job.steps < job.batches.per_epoch and job.steps <= STEPS_SIMULATED and job.longest[0] <= plan.longest:
+            passes.pop(0)  # a short run may never meet the longest example
+        activations = max(plan.footprint.bytes(rows, plan.thrift(rows), scored) for rows, scored in passes)
+        parts = self.parts | {"activations": int(activations * SLACK[self.device.type])}
+        largest = max(rows for rows, _ in passes)
+        return MemoryReport(
+            self.device.type, parts, self.limit, job.longest[0], plan.longest, largest, plan.thrift(largest).layers
+        )
+
+
+def plan(config: Config, device: str | None = None, ranks: int = 1) -> MemoryReport:
+    kind = device or ("cuda" if torch.cuda.is_available() else "cpu")
+    return Memory(Job(config, torch.device(kind)), ranks).report()

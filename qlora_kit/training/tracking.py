@@ -1,0 +1,127 @@
+"""Where each step's figures go: metrics.jsonl, the terminal, loss.png and W&B."""
+
+import json
+import math
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import tqdm
+
+from qlora_kit import atomic
+from qlora_kit.config import Config
+from qlora_kit.console import say, size
+from qlora_kit.model.device import peak_memory
+
+LINE_EVERY = 10  # seconds, without a terminal
+
+
+class Tracker:
+    def __init__(self, folder: Path, config: Config, run_id: str, step: int, steps: int, device: torch.device):
+        """Lines after `step` are from work that no checkpoint kept, and are dropped."""
+        self.path, self.steps, self.device = folder / "metrics.jsonl", steps, device
+        lines = self.path.read_text().splitlines(keepends=True)[:step] if self.path.exists() else []
+        atomic.write_text(self.path, "".join(line for line in lines if line.endswith("\n")))
+        self.wandb = Wandb(folder, config, run_id)
+        is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        layout = "{percentage:3.0f}% {bar} {n_fmt}/{total_fmt}{postfix}"
+        self.bar = tqdm(total=steps, initial=step, bar_format=layout, disable=not is_watched)
+        self.recent: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=21)
+        self.printed = -math.inf
+
+    def log(self, figures: dict[str, Any]) -> None:
+        figures = {key: value if math.isfinite(value) else None for key, value in figures.items()}
+        with atomic.writing(self.path), self.path.open("a") as file:
+            file.write(json.dumps(figures) + "\n")
+        self.wandb.log(figures)
+
+        now, step = time.monotonic(), figures["step"]
+        self.recent.append((now, figures["tokens"]))
+        seconds, tokens = now - self.recent[0][0], sum(tokens for _, tokens in list(self.recent)[1:])
+        left = tqdm.format_interval(seconds / (len(self.recent) - 1) * (self.steps - step))
+        loss = "not finite" if figures["loss"] is None else f"{figures['loss']:.4f}"
+        status = f"loss {loss}, {tokens / seconds:,.0f} tokens/s, {size(peak_memory(self.device))}, {left} left"
+        self.bar.set_postfix_str(status, refresh=False)
+        self.bar.update()
+        if self.bar.disable and (now - self.printed > LINE_EVERY or step == self.steps):
+            self.printed = now
+            say(f"step {step}/{self.steps}: {status}")
+        if figures.get("eval_loss") is not None:
+            say(f"step {step}/{self.steps}: validation loss {figures['eval_loss']:.4f}")
+
+    def flush(self) -> None:
+        """Before a checkpoint, which must never be ahead of the metrics."""
+        with atomic.writing(self.path), self.path.open("a") as file:
+            os.fsync(file.fileno())
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure
+        from matplotlib.ticker import MaxNLocator
+
+        with self.path.open() as file:
+            rows = [json.loads(line) for line in file]
+        figure = Figure(figsize=(7, 4), layout="constrained")
+        axes = figure.subplots()
+        for key, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o-")):
+            if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
+                axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, linewidth=1.2)
+                axes.legend(frameon=False)
+        axes.set(xlabel="step", ylabel="loss per learned token", ylim=(0, None))
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.spines[["top", "right"]].set_visible(False)
+        with atomic.staged(self.path.with_name("loss.png")) as stage:
+            figure.savefig(stage, dpi=120)
+
+
+class Wandb:
+    """It never asks a question, and nothing that goes wrong with it stops the training."""
+
+    def __init__(self, folder: Path, config: Config, run_id: str):
+        self.run = None
+        if not config.wandb.project:
+            return
+        with self._guarded():
+            import wandb
+
+            mode = wandb.setup().settings.mode
+            if mode == "online" and not wandb.login(prompt=False, verify=False):
+                mode = "offline"
+                say(
+                    f"W&B has no login, so it logs offline. Upload later: wandb login && wandb sync {folder}/wandb/offline-*"
+                )
+            self.run = wandb.init(
+                **config.wandb.model_dump(),
+                id=run_id,
+                resume="allow" if mode == "online" else None,
+                mode=mode,
+                dir=folder,
+                config=config.model_dump(mode="json"),
+                settings=wandb.Settings(init_timeout=30, console="off", silent=mode != "online"),
+            )
+            self.run.define_metric("*", step_metric="step")
+
+    def log(self, figures: dict[str, Any]) -> None:
+        if self.run:
+            with self._guarded():
+                self.run.log(figures)
+
+    def finish(self) -> None:
+        if self.run:
+            with self._guarded():
+                self.run.finish()
+
+    @contextmanager
+    def _guarded(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.run = None
+            key = os.environ.get("WANDB_API_KEY")
+            reason = str(error).replace(key, "<key>") if key else str(error)
+            say(f"W&B failed, and is off for the rest of this run; metrics.jsonl has every step. {reason}")
