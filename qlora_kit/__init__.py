@@ -1,7 +1,20 @@
 """Fast QLoRA fine-tuning. Each command of `qlora-kit` is a function here."""
 
-from qlora_kit.api import inspect, load, plan, train
+from qlora_kit.api import chat, compare, eval, export, init, inspect, load, plan, train
 from qlora_kit.config import Config, load_config
 from qlora_kit.errors import UserError
 
-__all__ = ["Config", "UserError", "inspect", "load", "load_config", "plan", "train"]
+__all__ = [
+    "Config",
+    "UserError",
+    "chat",
+    "compare",
+    "eval",
+    "export",
+    "init",
+    "inspect",
+    "load",
+    "load_config",
+    "plan",
+    "train",
+]

@@ -1,24 +1,32 @@
-"""The command line: argument parsing and printing, around the functions in `api`."""
+"""The command line: each command's arguments are those of the function in `api` with its name."""
 
 import argparse
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, get_args
 
 from qlora_kit import api
+from qlora_kit.config import ComputeDtype, QuantizationType
 from qlora_kit.errors import UserError
 
-Arguments = argparse.Namespace
+MODEL = "a run folder, a PEFT adapter, a model folder or a hub id"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser, verbs = _parser()
-    # Only a parser without subcommands can take options between its positional arguments.
-    args = verbs[words[0]].parse_intermixed_args(words[1:]) if words and words[0] in verbs else parser.parse_args(words)
+    if not words or words[0] not in verbs:
+        parser.parse_args(words)  # prints the help or the mistake, and exits
+    options = vars(verbs[words[0]].parse_intermixed_args(words[1:]))
+    as_json = options.pop("json", False)
+    positional = [options.pop("config"), *options.pop("overrides")] if "config" in options else []
     try:
-        args.run(args)
+        result = getattr(api, words[0])(*positional, **options)
+        if os.environ.get("RANK", "0") == "0":
+            _show(words[0], result, as_json)
         sys.stdout.flush()
     except UserError as error:
         print(f"error: {error}", file=sys.stderr)
@@ -30,52 +38,82 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _train(args: Arguments) -> None:
-    run = api.train(args.config, *args.overrides, restart=args.restart)
-    if os.environ.get("RANK", "0") == "0":
-        print(run)
-
-
-def _inspect(args: Arguments) -> None:
-    inspection = api.inspect(args.config, *args.overrides)
-    if args.json:
-        for example in inspection.examples():
+def _show(verb: str, result: Any, as_json: bool) -> None:
+    if verb == "inspect" and as_json:
+        for example in result.examples():
             print(json.dumps(example))
-    else:
-        print(inspection.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    elif verb == "inspect":
+        print(result.text(colour=sys.stdout.isatty() and not os.environ.get("NO_COLOR")))
+    elif verb == "init":
+        move = "" if result.parent == Path() else f"cd {result.parent} && "
+        print(f"Wrote {result} and its data. Next:\n  {move}qlora-kit train {result.name}")
+    elif verb != "chat":  # its answer was streamed
+        print(json.dumps(result.to_json()) if as_json else result)
 
 
-def _plan(args: Arguments) -> None:
-    report = api.plan(args.config, *args.overrides, device=args.device, processes=args.processes)
-    print(json.dumps(report.to_json()) if args.json else report)
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1, not '{text}'")
-    return int(text)
+def _columns(text: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in text.split(",")]
+    if not all(equals for _, equals, _ in pairs):
+        raise argparse.ArgumentTypeError("write it like prompt=text,completion=category")
+    return {field.strip(): name for field, _, name in pairs}
 
 
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser("qlora-kit", description="Fast QLoRA fine-tuning.")
     verbs = parser.add_subparsers(required=True, metavar="COMMAND")
-
-    def verb(
-        name: str, run: Callable[[Arguments], None], text: str, prints_json: bool = False
-    ) -> argparse.ArgumentParser:
-        sub = verbs.add_parser(name, help=text, description=text)
-        sub.set_defaults(run=run)
-        if prints_json:
-            sub.add_argument("--json", action="store_true", help="print the result as JSON")
-        return sub
-
-    train = verb("train", _train, "fine-tune a model, or resume doing so")
-    inspect = verb("inspect", _inspect, "show what will be learned; loads no weights", prints_json=True)
-    plan = verb("plan", _plan, "show whether a job fits in memory; loads no weights", prints_json=True)
+    init, train, inspect, plan, eval_, compare, chat, export = (
+        verbs.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS)
+        for name, text in {
+            "init": "write a starter config and its sample data",
+            "train": "fine-tune a model, or resume doing so",
+            "inspect": "show what will be learned; loads no weights",
+            "plan": "show whether a job fits in memory; loads no weights",
+            "eval": "score a model, and its base beside it",
+            "compare": "measure how far one model's predictions are from another's",
+            "chat": "talk to a model",
+            "export": "merge a run's adapter into one standalone model",
+        }.items()
+    )
+    init.add_argument("folder", nargs="?", default=".")
     for sub in (train, inspect, plan):
         sub.add_argument("config", help="a YAML file")
         sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.max_steps=10")
     train.add_argument("--restart", action="store_true", help="replace the run in output_dir with a new one")
     plan.add_argument("--device", choices=["cpu", "cuda"], help="plan for this one, even if it isn't here")
-    plan.add_argument("--processes", type=_count, default=1, help="the number of GPUs")
+    plan.add_argument("--processes", type=int, metavar="N", help="the number of GPUs")
+
+    eval_.add_argument("model", help=MODEL)
+    eval_.add_argument(
+        "--tasks", required=True, help="files and harness tasks, with commas; `qlora` is the paper's five"
+    )
+    eval_.add_argument("--shots", type=int, metavar="N", help="solved examples to put before each question")
+    eval_.add_argument("--no-base", dest="with_base", action="store_false", help="score only the tuned model")
+    compare.add_argument("first", help=MODEL)
+    compare.add_argument("second", help="another; --quantization applies to this one")
+    compare.add_argument("--data", required=True, help="a file in any shape that training takes")
+    chat.add_argument("model", help=MODEL)
+    chat.add_argument("--prompt", help="answer this and exit")
+    chat.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
+    chat.add_argument("--temperature", type=float, help="default: 0, which is greedy")
+    chat.set_defaults(stream=True)
+    export.add_argument("run", help="a run or adapter folder")
+    export.add_argument("destination", help="a new folder; for GGUF, also a file name that ends in .gguf")
+    export.add_argument("--format", choices=api.FORMATS, help="default: merged")
+    export.add_argument("--gguf-type", metavar="TYPE", help="Q8_0 (default), BF16, or a K-quant such as Q4_K_M")
+    export.add_argument("--onto", choices=api.ONTO, help="the weights to merge into; default: dequantized, as trained")
+    export.add_argument("--no-check", dest="check", action="store_false", help="don't read the export back")
+
+    for sub in (eval_, compare):
+        sub.add_argument("--limit", type=int, metavar="N", help="use only the first N examples")
+        sub.add_argument("--columns", type=_columns, help="as data.columns: prompt=text,completion=category")
+    for sub in (eval_, compare, chat):
+        sub.add_argument("--system", help="default: the system prompt used in training")
+        sub.add_argument("--quantization", choices=get_args(QuantizationType), help="default: as trained or stored")
+        sub.add_argument("--dtype", choices=get_args(ComputeDtype), help="to compute in")
+    for sub in (eval_, chat):
+        sub.add_argument("--fp8-kernels", action="store_true", help="use transformers' optimized FP8 inference")
+    for sub in (eval_, compare, chat, export):
+        sub.add_argument("--trust-remote-code", action="store_true", help="let the model's repository run its code")
+    for sub in (inspect, plan, eval_, compare):
+        sub.add_argument("--json", action="store_true", help="print the result as JSON")
     return parser, dict(verbs.choices)

@@ -5,11 +5,21 @@ Nothing heavy is imported here, so that a mistake is reported at once. docs/conf
 
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, ValidationError, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from qlora_kit.errors import UserError
 
@@ -64,10 +74,10 @@ class Source(Section):
     rows: Any = Field(None, exclude=True, repr=False)  # a list of dicts or a Dataset, passed in Python
 
 
-def _sources(value: Any) -> Any:
+def _sources(value: Any, info: ValidationInfo) -> Any:
     items = list(value) if isinstance(value, list | tuple) else [value]
-    is_dataset = hasattr(value, "column_names")
-    if is_dataset or (isinstance(value, list) and value and isinstance(value[0], dict) and "path" not in value[0]):
+    is_rows = isinstance(value, list) and value and isinstance(value[0], dict) and "path" not in value[0]
+    if hasattr(value, "column_names") or (is_rows and not (info.context or {}).get("from_file")):
         return [{"path": "<rows>", "rows": value}]
     return [{"path": str(item)} if isinstance(item, str | Path) else item for item in items]
 
@@ -90,6 +100,8 @@ class Data(Section):
     @field_validator("eval", mode="before")
     @classmethod
     def _is_a_fraction(cls, value: Any) -> Any:
+        with suppress(ValueError):
+            value = float(value) if isinstance(value, str) else value  # YAML 1.1 reads 1e-2 as text
         if isinstance(value, int | float) and not 0 < value < 1:
             raise ValueError("the fraction to hold out must lie between 0 and 1")
         return value
@@ -162,7 +174,7 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         if _is_section(kind.annotation) and values.get(name) is None:
             values[name] = {}  # a heading with nothing under it
     try:
-        config = Config.model_validate(values)
+        config = Config.model_validate(values, context={"from_file": isinstance(source, str | Path)})
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(_explain(error)))) from None
     if config.train.patience and config.data.eval is None:
@@ -219,7 +231,7 @@ def _override(values: dict[str, Any], word: str) -> None:
         raise UserError(f"An override is written key=value, such as train.max_steps=10; got '{word}'.")
     kind = keys().get(key, str if key.startswith("data.columns.") else None)
     try:  # A text setting is taken as typed: a system prompt may hold colons, and a folder may be named 007.
-        value = text if str in (kind, *get_args(kind)) and text != "null" else yaml.load(text, _Loader)
+        value = text if kind in (str, str | None) and text != "null" else yaml.load(text, _Loader)
     except yaml.YAMLError as error:
         raise UserError(f"Can't read the value of {key}: {error}") from None
     *parents, name = key.split(".")

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -14,7 +14,7 @@ from qlora_kit.config import Quantization
 from qlora_kit.console import say
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.errors import UserError
-from qlora_kit.hub import find_repo
+from qlora_kit.hub import Repo, find_repo
 from qlora_kit.model.adapter import load_adapter, read_config
 from qlora_kit.model.base import Base
 from qlora_kit.model.device import free_memory
@@ -26,25 +26,30 @@ from qlora_kit.model.scorer import Scorer
 from qlora_kit.record import Record, find_adapter
 
 
+@dataclass(repr=False)
 class Stored:
     """A model that has been found and checked, but whose weights are not loaded."""
 
-    def __init__(
-        self,
+    base: Base
+    chat: ChatFormat
+    adapter: Repo | None
+    record: Record | None
+    run: Path | None
+
+    @staticmethod
+    def find(
         name: str | os.PathLike[str],
         device: torch.device,
         quantization: str | None = None,
         dtype: str | None = None,
         trust_remote_code: bool = False,
-    ):
-        name = os.fspath(name)
-        repo = find_adapter(name, trust_remote_code)
-        self.run = Path(name).expanduser() if Path(name, "run.json").expanduser().is_file() else None
-        self.record = record = Record.read(repo)
-        self.adapter = None if repo.file("config.json") else repo
+    ) -> "Stored":
+        """As it was trained or stored, unless `quantization` says otherwise. `dtype` is the device's best by default."""
+        repo, folder = find_adapter(os.fspath(name), trust_remote_code), Path(name).expanduser()
+        record, adapter = Record.read(repo), None if repo.file("config.json") else repo
         settings, origin = Quantization(type="none"), repo
-        if self.adapter:
-            config = read_config(repo)
+        if adapter:
+            config = read_config(adapter)
             base, revision = (
                 (record.base, record.revision) if record else (config.base_model_name_or_path, config.revision)
             )
@@ -52,10 +57,26 @@ class Stored:
                 raise UserError(f"The adapter '{name}' doesn't name its base model in adapter_config.json.")
             origin, settings = find_repo(base, revision, trust_remote_code), record.quantization if record else settings
         changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
-        self.base = Base(origin, Quantization.model_validate(settings.model_dump() | changes), device)
-        if self.adapter and record and self.base.fingerprint != record.fingerprint:
+        found = Base(origin, Quantization.model_validate(settings.model_dump() | changes), device)
+        if adapter and record and found.fingerprint != record.fingerprint:
             raise UserError(f"The base model {record.base} has changed since '{name}' was trained on it. Restore it.")
-        self.chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
+        chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
+        return Stored(found, chat, adapter, record, folder if (folder / "run.json").is_file() else None)
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that it was trained with."""
+        return self.record.system if self.record else None
+
+    def origin(self) -> Record:
+        """Its record, or for another trainer's adapter one made now."""
+        return self.record or Record.of(self.base)
+
+    def on(self, device: str, dtype: str) -> "Stored":
+        settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})
+        return Stored(
+            Base(self.base.repo, settings, torch.device(device)), self.chat, self.adapter, self.record, self.run
+        )
 
     def load(self, fp8_kernels: bool = False) -> "Loaded":
         if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):
@@ -63,21 +84,22 @@ class Stored:
         if fp8_kernels and not (self.base.device.type == "cuda" and torch.cuda.get_device_capability() >= (8, 9)):
             raise UserError("--fp8-kernels needs a GPU of compute capability 8.9 or more, such as an L4 or H100.")
         model = load_model(self.base, fp8_kernels)
-        adapted = load_adapter(model, self.base, self.adapter) if self.adapter else None
-        return Loaded(self.base, model, adapted, self.chat, self.record.system if self.record else None, self.run)
+        return self.holding(model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
+
+    def holding(self, model: nn.Module, adapted: PeftModel | None) -> "Loaded":
+        return Loaded(self.base, self.chat, self.adapter, self.record, self.run, model, adapted)
 
 
 @dataclass(repr=False)
-class Loaded:
+class Loaded(Stored):
     """A model in memory. Every function that takes a model's name takes one of these too."""
 
-    base: Base
     model: nn.Module  # transformers' model, with the adapter's layers in it
     adapted: PeftModel | None
-    chat: ChatFormat
-    system: str | None  # the system prompt that it was trained with
-    run: Path | None
-    _scoring: tuple[Scorer, Plan] | None = field(default=None, init=False)
+    _scoring: tuple[Scorer, Plan] | None = None
+
+    def load(self, fp8_kernels: bool = False) -> "Loaded":
+        return self
 
     def scoring(self) -> tuple[Scorer, Plan]:
         if not self._scoring:
@@ -100,8 +122,8 @@ class Loaded:
 
     def lend(self, wanted: Base) -> nn.Module:
         """The weights, for a training run that would have loaded the same."""
-        have, want = ((base.repo.name, base.repo.revision, base.quantization) for base in (self.base, wanted))
-        if self.adapted or (*have[:2], have[2].model_dump()) != (*want[:2], want[2].model_dump()):
+        have, want = ((b.repo.name, b.repo.revision, b.quantization.model_dump()) for b in (self.base, wanted))
+        if self.adapted or have != want:
             raise UserError(f"`base` must be the config's model without an adapter: {want}. It is {have}.")
         self._scoring = None
         return self.model

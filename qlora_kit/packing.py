@@ -11,7 +11,7 @@ tokens share those nodes. For the examples `a b c`, `a b d` and `e f`:
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -82,6 +82,13 @@ def build_pack(examples: Sequence[Example], share: bool = True) -> Pack:
         pairs[index] = path[example.targets - 1] << 32 | example.ids[example.targets]
     distinct, pair = np.unique(np.concatenate(pairs), return_inverse=True)
     return Pack(examples, tokens, positions, subtree_end, seeds, distinct >> 32, distinct & 0xFFFFFFFF, pair)
+
+
+def padded(pack: Pack, rows: int, pairs: int) -> Pack:
+    """The pack at a fixed size. Each added row is a tree of its own, and no example refers to an added pair."""
+    per_row = {name: np.pad(getattr(pack, name), (0, rows - len(pack))) for name in ("tokens", "positions", "seeds")}
+    per_pair = {name: np.pad(getattr(pack, name), (0, pairs - len(pack.rows))) for name in ("rows", "wanted")}
+    return replace(pack, subtree_end=np.append(pack.subtree_end, np.arange(len(pack), rows) + 1), **per_row, **per_pair)
 
 
 def split(examples: Sequence[Example], cost: Callable[[np.ndarray], np.ndarray], share: bool = True) -> list[list[int]]:

@@ -7,10 +7,11 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from transformers import GenerationConfig
 
-from qlora_kit.config import Quantization
+from qlora_kit.config import Column, Data, Quantization
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
+from qlora_kit.model.base import Base
 
 FORMAT = 1
 FILE = "qlora_kit.json"
@@ -23,7 +24,20 @@ class Record(BaseModel):
     fingerprint: str
     quantization: Quantization
     system: str | None
-    step: int
+    columns: dict[Column, str]
+    step: int | None
+
+    @staticmethod
+    def of(base: Base, data: Data | None = None, step: int | None = None) -> "Record":
+        return Record(
+            base=base.repo.name,
+            revision=base.repo.revision,
+            fingerprint=base.fingerprint,
+            quantization=base.quantization,
+            system=data.system if data else None,
+            columns=data.columns if data else {},
+            step=step,
+        )
 
     @staticmethod
     def read(repo: Repo) -> "Record | None":
@@ -57,7 +71,8 @@ class Record(BaseModel):
             ),
             "---\n",
             f"# {name}, fine-tuned\n",
-            f"Trained with qlora-kit for {self.step:,} steps, with LoRA on the base's weights "
+            (f"Trained with qlora-kit for {self.step:,} steps," if self.step else "Trained")
+            + " with LoRA on the base's weights "
             + (f"in {precision}" if settings.type in ("nf4", "fp4") else "as stored")
             + f", computing in {settings.compute_dtype}. The base model's licence applies.\n",
             *([f"It was trained with this system prompt:\n\n````text\n{self.system}\n````\n"] if self.system else []),
@@ -74,6 +89,8 @@ def check_format(values: dict[str, Any], where: object) -> None:
 def find_adapter(name: str, trust_remote_code: bool = False) -> Repo:
     """Like `find_repo`, but a run folder stands for its adapter."""
     folder = Path(name).expanduser()
+    if name.endswith(".gguf") or (folder / "model.gguf").is_file():
+        raise UserError(f"{name} is a GGUF export, which llama.cpp and Ollama run. Name the run that it came from.")
     if (folder / "run.json").is_file():
         if not (folder / "adapter").is_dir():
             raise UserError(f"The run in {name} has no adapter yet. Run its training command again to finish it.")

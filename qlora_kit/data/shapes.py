@@ -184,7 +184,7 @@ def _message(turn: Any, number: int) -> Message:
         calls = _parsed(calls, f"the tool call in message {number}")
         message["tool_calls"] = [_call(call, number) for call in (calls if isinstance(calls, list) else [calls])]
     if reasoning := turn.get("reasoning_content") or turn.get("thinking") or turn.get("reasoning"):
-        message["reasoning_content"] = message["thinking"] = _text(reasoning)  # templates read one or the other
+        message |= dict.fromkeys(("reasoning_content", "thinking", "reasoning"), _text(reasoning))  # templates differ
     for key in ("name", "tool_call_id"):
         if turn.get(key):
             message[key] = _text(turn[key])

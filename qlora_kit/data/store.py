@@ -13,7 +13,7 @@ import pyarrow as pa
 import tokenizers
 import transformers
 import xxhash
-from huggingface_hub.constants import HF_HOME
+from huggingface_hub.constants import HF_ASSETS_CACHE
 from tqdm.auto import tqdm
 
 from qlora_kit.data.chat import ChatFormat, Marked
@@ -54,7 +54,7 @@ class Store:
         code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
         settings = {**vars(reading), "chat": reading.chat.fingerprint}
         key = repr((part.fingerprint, settings, transformers.__version__, tokenizers.__version__))
-        path = Path(HF_HOME, "qlora-kit", xxhash.xxh3_128_hexdigest(code + key.encode()) + ".arrow")
+        path = Path(HF_ASSETS_CACHE, "qlora-kit", xxhash.xxh3_128_hexdigest(code + key.encode()) + ".arrow")
         if not path.exists():
             _write(path, _batches(part, reading))
         self.name = part.name

@@ -12,6 +12,9 @@ from datetime import datetime
 from os.path import commonprefix
 from typing import Any
 
+from jinja2 import TemplateError
+from transformers.utils.chat_template_utils import _compile_jinja_template
+
 from qlora_kit.data.shapes import Conversation, Message
 from qlora_kit.data.tokens import ANCHOR, Encoder
 from qlora_kit.errors import UserError
@@ -41,7 +44,13 @@ class Turn:
 
 class Template:
     def __init__(self, tokenizer: Any, name: str, stop_tokens: Sequence[str], today: datetime):
-        self.tokenizer, self.name, self.today = tokenizer, name, today
+        # The program that `apply_chat_template` runs, called directly: that is faster, and lets a run keep its date.
+        self.name, self.today = name, today
+        self.variables = {**tokenizer.special_tokens_map, "documents": None, "strftime_now": today.strftime}
+        try:
+            self.compiled = _compile_jinja_template(tokenizer.chat_template)
+        except TemplateError as error:
+            raise UserError(f"{name} is not valid Jinja: {error}") from None
         frame = self.render([USER, ANSWER, USER], prompt=True) + self.render([USER, ANSWER])
         if frame.count("Quser") < 3 or frame.count("Qanswer") < 2:
             raise UserError(f"{name} leaves out the text of plain messages. Give another as data.chat_template.")
@@ -62,9 +71,7 @@ class Template:
 
     def render(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tools, add_generation_prompt=prompt, tokenize=False, strftime_now=self.today.strftime
-            )
+            return self.compiled.render(self.variables, messages=messages, tools=tools, add_generation_prompt=prompt)
         except Exception as error:  # a template is a program, and may raise anything
             raise UserError(f"{self.name} can't render the conversation: {error}") from None
 

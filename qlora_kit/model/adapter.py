@@ -1,13 +1,13 @@
 """LoRA adapters, made, saved and loaded by PEFT."""
 
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils import AuxiliaryTrainingWrapper, load_peft_weights
+from peft.utils import load_peft_weights
 from safetensors import SafetensorError
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -71,20 +71,21 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
 
 
 @contextmanager
-def removed_afterwards(model: nn.Module, attach: Callable[[], PeftModel]) -> Iterator[PeftModel]:
-    """The model is as it was once this ends, however it ends, and can take another adapter."""
+def removed_afterwards(model: nn.Module) -> Iterator[None]:
+    """However this ends, the model is then as it was, and can take another adapter.
+
+    PEFT's own `unload` would leave the trained token rows merged into the embeddings.
+    """
     size = model.get_input_embeddings().num_embeddings
-    adapted = attach()
+    children = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
     try:
-        yield adapted
+        yield
     finally:
-        for name, module in list(model.named_modules()):  # PEFT's `unload` would merge the trained rows
-            if isinstance(module, AuxiliaryTrainingWrapper):
-                rows = getattr(module, "token_adapter", None)
-                model.set_submodule(name, rows.base_layer if rows else module.original_module)
-        adapted.unload()
+        for parent, name, child in children:
+            parent.register_module(name, child)
+        vars(model).pop("peft_config", None)
         if model.get_input_embeddings().num_embeddings != size:
-            model.resize_token_embeddings(size)
+            _resize(model, size)
         model.requires_grad_(False)
 
 
@@ -140,13 +141,21 @@ def trained_ids(config: LoraConfig) -> list[int]:
 
 
 def make_room(model: nn.Module, ids: Sequence[int]) -> None:
-    """Give new tokens rows, each starting as the mean of the others."""
     size = model.get_input_embeddings().num_embeddings
     if ids and max(ids) >= size:
-        with torch.random.fork_rng(devices=[]):
-            model.resize_token_embeddings(max(ids) + 1, mean_resizing=False)
+        _resize(model, max(ids) + 1)
         for weight in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
-            weight.requires_grad_(False)[size:] = weight[:size].mean(0)
+            weight.requires_grad_(False).copy_(with_new_rows(weight[:size], len(weight)))
+
+
+def _resize(model: nn.Module, size: int) -> None:
+    with torch.random.fork_rng(devices=[]):
+        model.resize_token_embeddings(size, mean_resizing=False)
+
+
+def with_new_rows(weight: torch.Tensor, size: int) -> torch.Tensor:
+    """A new token's row starts as the mean of the others, so that it is neither likely nor out of reach."""
+    return torch.cat([weight, weight.mean(0).expand(size - len(weight), -1)])
 
 
 def _attach(model: nn.Module, config: LoraConfig, base: Base) -> PeftModel:

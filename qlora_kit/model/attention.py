@@ -33,7 +33,7 @@ class Tile:
 class TiledAttention:
     def __init__(self, pack: Pack, device: torch.device):
         self.pack, self.device = pack, device
-        self.size = 512 if device.type == "cuda" else 64
+        self.size = 512 if device.type == "cuda" else 96
         self.tiles: dict[int | None, list[Tile]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
@@ -82,7 +82,7 @@ class PlainTile:
         self.scale, self.cap = scale, cap
 
     def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-        scores, bend = (q * self.scale) @ k.mT, None
+        scores, bend = _product(q * self.scale, k.mT), None
         if self.cap:
             bend = scores.div_(self.cap).tanh_().square().neg_().add_(1)
             scores.mul_(self.cap)
@@ -90,13 +90,24 @@ class PlainTile:
         return torch.softmax(scores, -1, out=scores), bend
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        return self._weights(q, k, bias)[0] @ v
+        return _product(self._weights(q, k, bias)[0], v)
 
     def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
         weights, bend = self._weights(q, k, bias)
-        dscores = torch.ops.aten._softmax_backward_data((dy * self.scale) @ v.mT, weights, -1, weights.dtype)
+        dscores = _product(dy * self.scale, v.mT)
+        torch._softmax_backward_data(dscores, weights, -1, weights.dtype, grad_input=dscores)
         dscores = dscores if bend is None else dscores.mul_(bend)
-        return dscores @ k, dscores.mT @ q, weights.mT @ dy
+        return _product(dscores, k), _product(dscores.mT, q), _product(weights.mT, dy)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """A batched product gives each CPU thread whole heads, which leaves some idle if they don't divide evenly."""
+    if a.is_cuda or len(a) % torch.get_num_threads() == 0 or a[0].numel() * b.shape[2] < 2**23:
+        return torch.bmm(a, b)
+    result = a.new_empty(*a.shape[:2], b.shape[2])
+    for left, right, out in zip(a, b, result, strict=True):
+        torch.mm(left, right, out=out)
+    return result
 
 
 class FusedTile(PlainTile):

@@ -44,11 +44,11 @@ class Footprint:
             size * (2 * d + 3 * inner + 3 * rank),
         )
         if path != "fused":  # transformers' norms keep float32 copies, and its MLP the activation too
-            attention += (4 - size) * (2 * d + normed_heads) + 8 * d * max(0, norms - 2) + 4 * normed_heads
+            attention += (4 - size) * (2 * d + normed_heads) + 8 * d * max(0, norms - 2) + 4 * normed_heads + size * q
             mlp += size * inner
         if path == "stock":  # PEFT keeps each adapter's input in float32, and attention its repeated keys
             attention, mlp = attention + 4 * (3 * d + 3 * q), mlp + 4 * (2 * d + 3 * inner)
-        tile = 512 * size * q // kv if is_cuda else 3 * 4 * 96 * heads
+        tile = 512 * size * q // kv if is_cuda else 2 * 4 * 96 * heads
         wide = size if is_cuda else 4
         decoding = 1 if base.to_4bit or not base.format.companions else 1 + 8 // size
         largest = max(module.weight.numel() for module in base.linears.values()) * size * decoding
@@ -59,8 +59,8 @@ class Footprint:
             hidden=size * d,
             attention=attention,
             mlp=mlp,
-            attention_work=size * (2 * d + 2 * q) + wide * (2 * q + 2 * kv) + 16 * kv + tile,
-            mlp_work=size * (2 * d + 3 * inner),
+            attention_work=size * (d + q) + wide * (2 * q + 2 * kv) + 8 * kv + tile,
+            mlp_work=size * (2 * d + 2 * inner),
             logits=config.vocab_size * (4 if size == 4 else 8) * (3 if path == "stock" else 1),
             all_logits=config.vocab_size * size * 3 if path == "stock" else 0,
             weight=largest + trains_tokens * 2 * size * d * config.vocab_size,
@@ -72,7 +72,6 @@ class Footprint:
         head = min(scored, chunk_rows(self.vocabulary, self.device, thrift.lean)) * self.logits
         head += scored * (self.all_logits + 4 * self.hidden)
         work = self.weight + max(rows * self.attention_work - mlp_rows * self.mlp, mlp_rows * self.mlp_work)
-        work += 3 * rows * self.hidden * (thrift.slices > 1)
         inputs = 1 if thrift.lean and self.device.type == "cuda" else thrift.layers
         kept = (self.layers - thrift.layers) * rows * (self.attention + self.mlp)
         recomputing = rows * self.attention + mlp_rows * self.mlp + work if thrift.layers else 0

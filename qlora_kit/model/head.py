@@ -20,6 +20,11 @@ def chunk_rows(vocabulary: int, device: torch.device, lean: bool) -> int:
     return max(16, 2 ** ((27 if device.type == "cuda" else 24) - 2 * lean) // vocabulary)
 
 
+def divergence(p: Tensor, q: Tensor) -> Tensor:
+    """KL(p || q) for each row of log-probabilities."""
+    return (p.exp() * (p - q)).sum(-1)
+
+
 class Head:
     """Any module, or none where the states are logits already. Autograd computes each chunk again for its gradient."""
 
@@ -67,7 +72,9 @@ class FrozenHead(Head):
 
     def logprobs(self, states: Tensor, wanted: Tensor, lean: bool) -> Tensor:
         linear, ids, rows = self.module, None, None
-        if isinstance(linear, TrainableTokensWrapper):
+        if isinstance(linear, TrainableTokensWrapper) and linear.token_adapter.disable_adapters:
+            linear = linear.token_adapter.base_layer
+        elif isinstance(linear, TrainableTokensWrapper):
             tokens = linear.token_adapter
             linear, rows = tokens.base_layer, tokens.trainable_tokens_delta["default"].to(states.dtype)
             ids = torch.tensor(tokens.token_indices["default"]).to(states.device, non_blocking=True)

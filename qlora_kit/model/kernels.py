@@ -5,6 +5,7 @@ eagerly, where the in-place steps save passes over memory, and under torch.compi
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 import torch
@@ -75,16 +76,18 @@ class Kernels:
         )
 
 
+@cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One compilation serves every number of rows."""
-    compiled = torch.compile(function, fullgraph=True)
+    """One compilation serves every number of rows. Only the other dimensions make variants: one for each norm."""
+    compiled = torch.compile(function, fullgraph=True, dynamic=False)
 
     def call(*arguments: Any) -> Any:
-        plain = [a.detach().contiguous() if isinstance(a, Tensor) else a for a in arguments]
+        plain = [a.contiguous().data if isinstance(a, Tensor) else a for a in arguments]
         for argument in plain:
-            if isinstance(argument, Tensor) and len(argument) == len(plain[0]):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)
-        return compiled(*plain)
+            if isinstance(argument, Tensor) and (argument.dim() > 1 or not argument.is_floating_point()):
+                torch._dynamo.maybe_mark_dynamic(argument, 0)  # all but a norm's weight have a row for each token
+        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
+            return compiled(*plain)
 
     return call
 

@@ -4,6 +4,7 @@ from copy import deepcopy
 from typing import Any
 
 import torch
+from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Linear4bit, Params4bit
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -17,6 +18,7 @@ from qlora_kit.model.checkpoint import Checkpoint
 from qlora_kit.model.device import release_memory, trim_heap
 from qlora_kit.model.formats import Bnb4bit, CompressedTensors
 from qlora_kit.model.linear import CompressedLinear
+from qlora_kit.model.quantizing import quantize
 from qlora_kit.model.sharding import ShardedLinear
 
 LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
@@ -44,13 +46,6 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
     model.name_or_path = model.config.name_or_path = base.repo.name
     release_memory()
     return model.requires_grad_(False).eval()
-
-
-def quantized(weight: Tensor, base: Base) -> Params4bit:
-    """`weight` is [out, in]. Export calls this too, to get the very weights that training saw."""
-    settings = base.quantization
-    options = {"blocksize": settings.block_size, "compress_statistics": settings.double_quant}
-    return Params4bit(weight.to(base.dtype), False, quant_type=settings.type, **options).to(base.device)
 
 
 def stored_size(model: nn.Module) -> tuple[int, int]:
@@ -121,15 +116,18 @@ def _compressed(dense: nn.Module, key: str | None, base: Base) -> nn.Module:
         weight = base.checkpoint.dense(key) if key else dense.weight.data
         if weight.shape != dense.weight.shape:
             raise UserError(f"{key} in '{base.repo.name}' doesn't have the shape that its config gives.")
-        packed = quantized(weight.T if isinstance(dense, Conv1D) else weight, base)
+        weight = (weight.T if isinstance(dense, Conv1D) else weight).to(base.device, base.dtype)
+        packed, state = quantize(weight, base.quantization)
     else:
         layer = str(key).removesuffix(".weight")
         tensors = base.checkpoint.layer(layer)
         if not isinstance(base.format, Bnb4bit):
             return CompressedLinear(dense, tensors, base.format.decoder(layer))
-        packed = Params4bit.from_prequantized(tensors.pop("weight"), tensors, device=base.device)
-    outputs, inputs = packed.quant_state.shape
-    linear = Linear4bit(inputs, outputs, False, base.dtype, device="meta")
-    linear.weight, linear.bias, linear.quant_state = packed, dense.bias, packed.quant_state
+        packed, state = tensors.pop("weight").to(base.device), QuantState.from_dict(tensors, base.device)
+    linear = Linear4bit(state.shape[1], state.shape[0], False, base.dtype, device="meta")
+    linear.weight = Params4bit(
+        packed, False, state, state.blocksize, state.nested, state.quant_type, packed.dtype, linear, bnb_quantized=True
+    )
+    linear.bias, linear.quant_state = dense.bias, state
     linear.support_avx512bf16_for_cpu = False  # or an eval-mode forward repacks the weight, for good
     return linear

@@ -19,7 +19,7 @@ from transformers import AttentionInterface
 from qlora_kit.model.attention import Attention, TiledAttention
 from qlora_kit.model.base import decoder_layers
 from qlora_kit.model.block import Block, Pass, rms_norm
-from qlora_kit.model.device import to_device
+from qlora_kit.model.flex import FlexForest, forest_arrays
 from qlora_kit.model.head import Head
 from qlora_kit.model.kernels import Kernels
 from qlora_kit.model.linear import Projection, project
@@ -52,13 +52,16 @@ class StockPath:
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size, Kernels())
         self.dropouts = [m.lora_dropout for m in model.modules() if isinstance(m, LoraLayer)]
 
-    def states(self, pack: Pack, thrift: Thrift, dropout: bool) -> Tensor:
-        tokens, rows = to_device(pack.tokens[None], self.device), to_device(pack.rows, self.device)
+    def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
+        """All that a pass reads on the device. `states` gets them as its `inputs`."""
+        # The whole example, since some models' RoPE depends on its length.
+        return {"tokens": pack.examples[0].ids.astype(np.int64), "rows": pack.rows, "wanted": pack.wanted}
+
+    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+        tokens, rows = inputs["tokens"][None], inputs["rows"]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
-            logits = self.model(tokens, use_cache=False, logits_to_keep=rows).logits[0]
-        else:
-            logits = self.model(tokens, use_cache=False).logits[0]
-        return logits if len(logits) == len(rows) else logits[rows]
+            return self.model(tokens, use_cache=False, logits_to_keep=rows).logits[0]
+        return self.model(tokens, use_cache=False).logits[0, rows]
 
     @contextmanager
     def installed(self, pack: Pack, thrift: Thrift, dropout: bool) -> Iterator[None]:
@@ -72,7 +75,7 @@ class StockPath:
             yield
 
     def _recompute_layers(self, stack: ExitStack, thrift: Thrift) -> None:
-        for index, layer in enumerate(list(self.layers)[: thrift.layers]):
+        for index, layer in enumerate(list(self.layers)):
             replace_module(stack, self.layers, str(index), StandIn(layer, partial(thrift.run, index, layer)))
 
 
@@ -84,10 +87,11 @@ class PackedPath(StockPath):
     def __init__(self, model: nn.Module, compiled: bool = False):
         super().__init__(model)
         self.compiled, self.kernels = compiled, Kernels(compiled)
+        self.uses_flex = compiled and self.device.type == "cuda"  # it has no backward pass on CPU
         self.head = Head.of(model, self.kernels)
         self.decoder = model.get_decoder()
-        self.longest = _rope_limit(model.config.get_text_config())
-        self.windows: list[int | None] = []  # of each attention call in the latest forward pass
+        self.config = model.config.get_text_config()
+        self.longest, self.window = _rope_limit(self.config), getattr(self.config, "sliding_window", None)
         self.row_keys: Tensor | None = None
         self._prepare(torch.Generator().manual_seed(0))
 
@@ -102,31 +106,29 @@ class PackedPath(StockPath):
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:
         return project(x, [projection], self.row_keys)[0]
 
-    def _attention(self, pack: Pack) -> Attention:
-        return TiledAttention(pack, self.device)
+    def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
+        arrays = {"tokens": pack.tokens, "positions": pack.positions, "rows": pack.rows, "wanted": pack.wanted}
+        if dropout:
+            arrays["row keys"] = _row_keys(pack)
+        return arrays | forest_arrays(pack, {None, self.window}) if self.uses_flex else arrays
 
-    def _row_keys(self, pack: Pack) -> Tensor:
-        """A random odd number for each token, from its example's seed and its position."""
-        mixed = (pack.seeds << 32 | pack.positions).view(np.uint64)
-        for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
-            mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(multiplier)
-        return to_device((mixed >> np.uint64(32)).astype(np.uint32).view(np.int32) | 1, self.device)
+    def _attention(self, pack: Pack, inputs: dict[str, Tensor]) -> Attention:
+        return FlexForest(inputs) if self.uses_flex else TiledAttention(pack, self.device)
 
-    def states(self, pack: Pack, thrift: Thrift, dropout: bool) -> Tensor:
-        self.row_keys, self.windows, attention = self._row_keys(pack) if dropout else None, [], self._attention(pack)
+    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+        if getattr(self.config, "attention_chunk_size", None):
+            raise NotImplementedError("its attention is chunked")
+        self.row_keys, attention, windows = inputs.get("row keys"), self._attention(pack, inputs), set()
 
         def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-            self.windows.append(window)
+            windows.add(window)
             return attention(q, k, v, scale, window, cap)
 
-        tokens, positions, rows = (to_device(x, self.device) for x in (pack.tokens, pack.positions, pack.rows))
-        output = self.decoder(input_ids=tokens[None], position_ids=positions[None], use_cache=False, attend=attend)
-        config = self.model.config.get_text_config()
-        if getattr(config, "attention_chunk_size", None):
-            raise NotImplementedError("its attention is chunked")
-        if getattr(config, "sliding_window", None) and not any(self.windows):  # the window is in a mask that we skip
-            self.longest = min(self.longest, config.sliding_window)
-        return output.last_hidden_state[0, rows]
+        tokens, positions = inputs["tokens"][None], inputs["positions"][None]
+        output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
+        if self.window and self.window not in windows:  # the model puts its window in a mask, which we skip
+            self.longest = min(self.longest, self.window)
+        return output.last_hidden_state[0, inputs["rows"]]
 
     @contextmanager
     def installed(self, pack: Pack, thrift: Thrift, dropout: bool) -> Iterator[None]:
@@ -161,12 +163,12 @@ class FusedPath(PackedPath):
     def _prepare(self, keys: torch.Generator) -> None:
         self.blocks = [Block(layer, self.kernels, keys) for layer in self.layers]
 
-    def states(self, pack: Pack, thrift: Thrift, dropout: bool) -> Tensor:
-        tokens, positions, rows = (to_device(x, self.device) for x in (pack.tokens, pack.positions, pack.rows))
-        x = self.decoder.embed_tokens(tokens)
-        cos, sin = (angles[0, :, None] for angles in self.decoder.rotary_emb(x, positions[None]))
-        row_keys = self._row_keys(pack) if dropout else None
-        shared = Pass(self._attention(pack), cos, sin.chunk(2, -1)[0].contiguous(), row_keys, thrift)
+    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+        x, rows = self.decoder.embed_tokens(inputs["tokens"]), inputs["rows"]
+        cos, sin = (angles[0, :, None] for angles in self.decoder.rotary_emb(x, inputs["positions"][None]))
+        shared = Pass(
+            self._attention(pack, inputs), cos, sin.chunk(2, -1)[0].contiguous(), inputs.get("row keys"), thrift
+        )
         for index, block in enumerate(self.blocks):
             x = thrift.run(index, block, x, shared, rows if block is self.blocks[-1] else None)
         return rms_norm(self.kernels, self.decoder.norm, x)
@@ -179,6 +181,14 @@ class FusedPath(PackedPath):
 def replace_module(stack: ExitStack, parent: nn.Module, name: str, module: nn.Module) -> None:
     stack.callback(parent.register_module, name, parent.get_submodule(name))
     parent.register_module(name, module)
+
+
+def _row_keys(pack: Pack) -> np.ndarray:
+    """For dropout: a random odd number for each token, from its example's seed and its position."""
+    mixed = (pack.seeds << 32 | pack.positions).view(np.uint64)
+    for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(multiplier)
+    return (mixed >> np.uint64(32)).astype(np.uint32).view(np.int32) | 1
 
 
 def _rope_limit(config: Any) -> float:

@@ -17,16 +17,16 @@ T = TypeVar("T")
 
 # In rows: what a pass costs however small (decompression, launches); the pack size past which nothing is gained,
 # unless a long prefix is shared; and the size of an MLP slice.
-OVERHEAD = {"cpu": 100, "cuda": 1500}
-AMPLE = {"cpu": 1536, "cuda": 16384}
+OVERHEAD = {"cpu": 140, "cuda": 1500}
+AMPLE = {"cpu": 2048, "cuda": 16384}
 SLICE = {"cpu": 512, "cuda": 2048}
 
 
 class Plan:
-    def __init__(self, footprint: Footprint, budget: int, packable: float, share: bool = True):
+    def __init__(self, footprint: Footprint, budget: int, packable: float, share: bool = True, ceiling: float = np.inf):
         """`budget` is the bytes that a pass may take. An example longer than `packable` goes alone."""
         self.footprint, self.packable, self.share = footprint, packable, share
-        self.kind = footprint.device.type
+        self.kind, self.ceiling = footprint.device.type, ceiling
         self.slowdown = np.array([*(1 + 0.4 * n / footprint.layers for n in range(footprint.layers + 1)), 1.8, np.inf])
         self.set_budget(budget)
 
@@ -48,7 +48,7 @@ class Plan:
 
     def _thrift(self, level: int, rows: int) -> Thrift:
         layers = self.footprint.layers
-        return Thrift(level) if level <= layers else Thrift(layers, -(-rows // SLICE[self.kind]))
+        return Thrift(min(level, layers), 0 if level <= layers else -(-rows // SLICE[self.kind]), self.ceiling)
 
     def cost(self, rows: np.ndarray) -> np.ndarray:
         overhead = OVERHEAD[self.kind] * (1 + (rows / AMPLE[self.kind]) ** 2)

@@ -2,15 +2,19 @@
 
 Two short examples that share a prefix go through both, forward and backward. In the pack, a third example lies before
 them and counts for nothing: if any gradient reaches it, the model carries state from one example to the next.
+A compiled path must then agree with the uncompiled one on two more packs, of other sizes and shapes.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import get_total_norm
 
+from qlora_kit.console import say
 from qlora_kit.model.base import Base
 from qlora_kit.model.block import has_block
 from qlora_kit.model.device import is_out_of_memory
@@ -19,15 +23,20 @@ from qlora_kit.model.recompute import Thrift
 from qlora_kit.model.scorer import Scorer
 from qlora_kit.packing import Example, build_pack
 
-# Relative error. Two right implementations in 16 bits differ by a few percent; a wrong one is off by about 1.
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.2}
+# Of the gradient's relative error, and a quarter of it for the log-probabilities. Two right implementations in
+# bfloat16 differ by several percent; a wrong one is off by about 1.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
 TEXT = "The old bridge over the river was closed for a week, so we took the ferry to the market instead."
-LENGTH, SHARED = 12, 5
-COMPILE_FROM = 4e15  # tokens x weights: half a million tokens through an 8B model
+COMPILE_FROM = 8e15  # tokens x weights: a million tokens through an 8B model
+
+
+class Outcome(NamedTuple):
+    logprobs: np.ndarray
+    gradients: list[Tensor]
 
 
 def repays_compiling(base: Base, tokens: float) -> bool:
-    """Compiling takes about a minute cold. On CPU it needs a C++ compiler, and matrix products leave it little to win."""
+    """On CPU it never does: it needs a C++ compiler, and the matrix products leave it little to win."""
     weights = sum(parameter.numel() for parameter in base.skeleton.parameters())
     return base.device.type == "cuda" and tokens * max(weights, 2e9) > COMPILE_FROM
 
@@ -35,65 +44,84 @@ def repays_compiling(base: Base, tokens: float) -> bool:
 def choose_path(model: nn.Module, sample: list[int], compiled: bool = False, gradients: bool = True) -> Scorer:
     """`sample` is the tokens of TEXT. Natural text keeps rounding errors at their usual size."""
     stock = StockPath(model)
-    kinds = [FusedPath, PackedPath] if has_block(model.config) else [PackedPath]
-    candidates = [(kind, compile_) for kind in kinds for compile_ in ([True, False] if compiled else [False])]
-    rejected = []
+    scorer = Scorer(stock, stock)
     with _random_adapters(model, gradients) as adapters:
-        probe = _Probe(stock, np.resize(np.array(sample, np.int32), 2 * LENGTH), adapters)
-        for kind, compile_ in candidates:
-            try:
-                fast = kind(model, compile_)
-                probe.check(Scorer(fast, stock))
-                return Scorer(fast, stock, rejected)
-            except Exception as error:  # whatever an unknown model or a compiler raises, the stock path remains
-                if is_out_of_memory(error):
-                    raise
-                reason = str(error).strip().partition("\n")[0][:200]
-                rejected.append(f"{'compiled ' * compile_}{kind.name}: {reason}")
-    return Scorer(stock, stock, rejected)
+        probe = _Probe(stock, np.array(sample, np.int32), adapters)
+        examples = probe.examples(12, 5)
+        expected = probe.stock_outcome(examples)
+        for kind in [FusedPath, PackedPath] if has_block(model.config) else [PackedPath]:
+            with _noting_failure(scorer.rejected, kind.name):
+                fast = kind(model)
+                probe.compare(probe.outcome(fast, examples, Thrift()), expected)
+                scorer.fast = fast
+                break
+        if compiled and isinstance(scorer.fast, PackedPath):
+            say("Compiling kernels. Later runs find them in the cache.")
+            with _noting_failure(scorer.rejected, "compiled"):
+                fast, thrift = type(scorer.fast)(model, compiled=True), Thrift(len(stock.layers))
+                for examples in (probe.examples(90, 1), probe.examples(int(min(400, scorer.fast.longest)), 270)):
+                    probe.compare(probe.outcome(fast, examples, thrift), probe.outcome(scorer.fast, examples, thrift))
+                scorer.fast = fast
+    return scorer
+
+
+@contextmanager
+def _noting_failure(rejected: list[str], name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # whatever an unknown model or a compiler raises, a slower path remains
+        if is_out_of_memory(error):
+            raise
+        reason = str(error).strip().partition("\n")[0][:200]
+        rejected.append(f"{name}: {reason}")
 
 
 class _Probe:
-    def __init__(self, stock: StockPath, tokens: np.ndarray, adapters: list[Tensor]):
-        self.stock, self.adapters = stock, adapters
-        pair = np.stack([tokens[:LENGTH], np.concatenate([tokens[:SHARED], tokens[LENGTH + SHARED :]])])
-        self.examples = [Example(ids, np.arange(LENGTH) > 0) for ids in pair]
-        self.decoy = Example(np.array([0, *tokens[1:4]], np.int32), np.arange(4) > 0)  # sorts first
-        ids = torch.as_tensor(pair, device=stock.device).long()
-        with torch.set_grad_enabled(bool(adapters)):
-            logits = stock.model(ids[:, :-1], use_cache=False).logits
-            logprobs = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None]).flatten()
-            if adapters:
-                (-logprobs.sum()).backward()
+    def __init__(self, stock: StockPath, sample: np.ndarray, adapters: list[Tensor]):
+        self.stock, self.sample, self.adapters = stock, sample, adapters
         self.tolerance = TOLERANCE[stock.model.get_input_embeddings().weight.dtype]
-        self.logprobs, self.gradients = logprobs.detach().cpu().numpy(), self._take_gradients()
+
+    def examples(self, length: int, shared: int) -> list[Example]:
+        random = np.random.default_rng(0)
+        tokens = np.concatenate([self.sample, random.choice(self.sample, 2 * length)])
+        other = np.concatenate([tokens[:shared], tokens[length:]])
+        return [Example(ids[:length], np.arange(length) > 0) for ids in (tokens, other)]
+
+    def stock_outcome(self, examples: list[Example]) -> Outcome:
+        ids = torch.as_tensor(np.stack([example.ids for example in examples]), device=self.stock.device).long()
+        with torch.set_grad_enabled(bool(self.adapters)):
+            logits = self.stock.model(ids[:, :-1], use_cache=False).logits
+            logprobs = logits.float().log_softmax(-1).gather(2, ids[:, 1:, None]).flatten()
+            if self.adapters:
+                (-logprobs.sum()).backward()
+        return Outcome(logprobs.detach().cpu().numpy(), self._take_gradients())
+
+    def outcome(self, path: StockPath, examples: list[Example], thrift: Thrift) -> Outcome:
+        self._take_gradients()
+        decoy = Example(np.array([0, 0, *self.sample[2:4]], np.int32), np.arange(4) > 0)  # it sorts first
+        scorer, pack = Scorer(path, self.stock), build_pack([decoy, *examples])
+        if isinstance(path, FusedPath) and not self.adapters:  # our own layer has no state to look for
+            return Outcome(np.concatenate([logprobs for logprobs, _ in scorer.score(pack, thrift)[1:]]), [])
+        pairs = pack.pair[len(decoy.targets) :]
+        with _embedding_gradient(self.stock.model) as reached:
+            logprobs = scorer.backward(pack, np.bincount(pairs, minlength=len(pack.rows)), thrift, False)
+        if reached()[pack.rows[pack.pair[len(decoy.targets) - 1]]]:
+            raise NotImplementedError("it carries state from one example to the next")
+        return Outcome(logprobs.cpu().numpy()[pairs], self._take_gradients())
+
+    def compare(self, got: Outcome, expected: Outcome) -> None:
+        errors = [4 * np.linalg.norm(got.logprobs - expected.logprobs) / np.linalg.norm(expected.logprobs)]
+        if self.adapters:
+            torch._foreach_sub_(got.gradients, expected.gradients)
+            errors.append(float(get_total_norm(got.gradients) / get_total_norm(expected.gradients)))
+        if not np.max(errors) <= self.tolerance:
+            raise NotImplementedError(f"its results differ by {np.max(errors):.1e}")
 
     def _take_gradients(self) -> list[Tensor]:
         gradients = [torch.zeros_like(p) if p.grad is None else p.grad for p in self.adapters]
         for parameter in self.adapters:
             parameter.grad = None
         return gradients
-
-    def check(self, scorer: Scorer) -> None:
-        self._take_gradients()
-        pack = build_pack([self.decoy, *self.examples])
-        weights = np.bincount(pack.pair[len(self.decoy.targets) :], minlength=len(pack.rows))
-        if self.adapters or not isinstance(scorer.fast, FusedPath):
-            with _embedding_gradient(self.stock.model) as reached:
-                logprobs = scorer.backward(pack, weights, Thrift(), False).cpu().numpy()
-            if reached()[pack.subtree_end[0] > np.arange(len(pack))].any() and pack.subtree_end[0] < len(pack):
-                raise NotImplementedError("it carries state from one example to the next")
-            logprobs = logprobs[pack.pair[len(self.decoy.targets) :]]
-        else:
-            logprobs = np.concatenate([scores for scores, _ in scorer.score(pack, Thrift())[1:]])
-        errors = [np.linalg.norm(logprobs - self.logprobs) / np.linalg.norm(self.logprobs) * 4]
-        if self.adapters:
-            differences = torch._foreach_sub(self._take_gradients(), self.gradients)
-            errors.append(
-                float(torch.nn.utils.get_total_norm(differences) / torch.nn.utils.get_total_norm(self.gradients))
-            )
-        if not np.max(errors) <= self.tolerance:
-            raise NotImplementedError(f"it differs from the stock model by {np.max(errors):.1e}")
 
 
 @contextmanager

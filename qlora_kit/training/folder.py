@@ -13,6 +13,7 @@ import filelock
 import yaml
 
 from qlora_kit import atomic
+from qlora_kit.config import Config
 from qlora_kit.console import printable
 from qlora_kit.errors import UserError
 from qlora_kit.record import FORMAT, check_format
@@ -31,7 +32,7 @@ class Run:
     """What `train` returns. Wherever a model is asked for, it stands for its folder."""
 
     path: Path
-    samples: list[tuple[str, str]] = field(default_factory=list)  # prompts, and the tuned model's answers
+    samples: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, and the answers of base and tuned
     evaluation: Any = None
 
     @property
@@ -45,7 +46,10 @@ class Run:
         last = self.metrics[-1]
         losses = [f"{name} {last[key]:.4f}" for key, name in _LOSSES.items() if last.get(key) is not None]
         blocks = [
-            *(printable(f"> {prompt}\n{answer}") for prompt, answer in self.samples),
+            *(
+                printable("prompt: {}\nbase:   {}\ntuned:  {}".format(*map(_one_line, sample)))
+                for sample in self.samples
+            ),
             *([str(self.evaluation)] if self.evaluation else []),
             f"{', '.join([f'''{last['step']:,} steps''', *losses])}. The adapter is in {self.path / 'adapter'}. Next:\n"
             f"  qlora-kit chat {self.path}\n"
@@ -53,6 +57,10 @@ class Run:
             f"  qlora-kit export {self.path} exports/{self.path.resolve().name}",
         ]
         return "\n\n".join(blocks)
+
+
+def _one_line(text: str) -> str:
+    return text.strip().replace("\n", " ⏎ ")
 
 
 _LOSSES = {"loss": "loss", "eval_loss": "validation loss"}
@@ -106,6 +114,10 @@ class Folder:
     @property
     def today(self) -> datetime | None:
         return datetime.fromisoformat(self.info["started"]) if self.info else None
+
+    def commit_of(self, config: Config) -> str | None:
+        """A run stays with the commit that it started on, even if the model's branch has moved since."""
+        return self.info["revision"] if not config.revision and self.info.get("model") == config.model else None
 
     def is_finished(self, job: Job) -> bool:
         """Raises if the folder holds another run than this job's."""

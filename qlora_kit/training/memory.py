@@ -16,9 +16,9 @@ from qlora_kit.packing import divide
 from qlora_kit.training.job import Job
 
 # What the libraries take once they compute. On CPU: kernels paged in, and the BLAS's buffers. On CUDA: workspaces.
-LIBRARIES = {"cpu": 110 * 2**20, "cuda": 200 * 2**20}
+LIBRARIES = {"cpu": 240 * 2**20, "cuda": 200 * 2**20}
 # Allocators hold more than is live, since freed blocks don't fit all later requests.
-SLACK = {"cpu": 1.2, "cuda": 1.08}
+SLACK = {"cpu": 1.16, "cuda": 1.08}
 STEPS_SIMULATED = 200
 
 
@@ -79,7 +79,10 @@ class Memory:
         job = self.job
         footprint = Footprint.of(job.base, path, job.config.lora.r, bool(job.chat.new_ids))
         budget = (self.limit - sum(self.parts.values())) / SLACK[self.device.type]
-        return Plan(footprint, int(budget), packable, share=not job.config.lora.dropout)
+        # On CPU nothing fails at the limit. Freed memory is handed back once half of the margin is used up.
+        margin = LIBRARIES["cpu"] + (SLACK["cpu"] - 1) * budget
+        ceiling = self.limit - margin / 2 if self.device.type == "cpu" else float("inf")
+        return Plan(footprint, int(budget), packable, not job.config.lora.dropout, ceiling)
 
     def expected_plan(self) -> Plan:
         """Only the probe knows the path, and it needs the weights."""

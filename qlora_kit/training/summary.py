@@ -1,16 +1,17 @@
 """What the user reads before the first step, and after the last."""
 
 import numpy as np
+from peft import PeftModel
 from torch import nn
 
-from qlora_kit.console import size, table
+from qlora_kit.console import say, size, table
 from qlora_kit.model.device import describe
 from qlora_kit.model.generation import generate
 from qlora_kit.model.loading import stored_size
 from qlora_kit.model.scorer import Scorer
 from qlora_kit.training.job import Job
 
-SAMPLE_TOKENS, SAMPLE_CHARACTERS, SAMPLE_PROMPT = 96, 300, 1024
+SAMPLE_TOKENS, SAMPLE_CHARACTERS, SAMPLE_PROMPT = 64, 300, 1024
 
 
 def opening_summary(job: Job, model: nn.Module, scorer: Scorer, ranks: int, is_sharded: bool) -> str:
@@ -46,19 +47,28 @@ def opening_summary(job: Job, model: nn.Module, scorer: Scorer, ranks: int, is_s
     return table(rows)
 
 
-def sample_answers(job: Job, model: nn.Module) -> list[tuple[str, str]]:
-    """The tuned model's answers to a few prompts, held-out ones if there are any."""
-    corpus, tokenizer = job.validation or job.train, job.chat.tokenizer
+def sample_answers(job: Job, adapted: PeftModel, longest: int) -> list[tuple[str, str, str]]:
+    """A few prompts, held-out ones if there are any, with the answers of the base and of the tuned model."""
+    corpus, decode = job.validation or job.train, job.chat.tokenizer.decode
     picks = np.unique(np.linspace(0, len(corpus) - 1, job.config.train.samples).astype(int))
-    samples = []
+    room = min(SAMPLE_PROMPT, longest, job.base.context - SAMPLE_TOKENS)
+    shown, prompts, length = [], [], 0
     for example in (corpus.examples([pick])[0] for pick in picks):
         is_text = example.targets[0] == 1
         prompt = example.ids[: min(32, len(example.ids) // 2) if is_text else example.targets[0]].tolist()
-        room = min(SAMPLE_TOKENS, 2 * len(example.targets) + 8, job.base.context - len(prompt))
-        if room > 0 and len(prompt) <= SAMPLE_PROMPT:
-            answer = generate(model, [prompt], job.chat.stop_ids, room)[0]
-            shown = tokenizer.decode(prompt)
-            shown = shown if is_text else job.chat.template.last_message(shown)
-            shown = shown if len(shown) <= SAMPLE_CHARACTERS else "..." + shown[-SAMPLE_CHARACTERS:]
-            samples.append((shown, tokenizer.decode(answer) + "..." * (len(answer) == room)))
-    return samples
+        if len(prompt) <= room:
+            text = decode(prompt) if is_text else job.chat.template.last_message(decode(prompt))
+            shown.append(text if len(text) <= SAMPLE_CHARACTERS else "..." + text[-SAMPLE_CHARACTERS:])
+            prompts.append(prompt)
+            length = min(SAMPLE_TOKENS, max(length, len(example.targets) + 8))
+    if not prompts:
+        return []
+
+    def answers() -> list[str]:
+        generated = generate(adapted.get_base_model(), prompts, job.chat.stop_ids, length)
+        return [decode(ids) + "..." * (len(ids) == length) for ids in generated]
+
+    say("Generating sample answers.")
+    with adapted.disable_adapter():
+        before = answers()
+    return list(zip(shown, before, answers(), strict=True))

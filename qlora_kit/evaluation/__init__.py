@@ -1,0 +1,1 @@
+"""Did it help? Tasks, comparison and chat."""

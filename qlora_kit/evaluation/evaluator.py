@@ -1,0 +1,82 @@
+"""`qlora-kit eval`: run tasks on a model and, if it has an adapter, on its base."""
+
+import json
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from qlora_kit import atomic
+from qlora_kit.console import say
+from qlora_kit.data.files import SUFFIXES, suffix
+from qlora_kit.errors import UserError
+from qlora_kit.evaluation.results import Evaluation, TaskResult
+from qlora_kit.evaluation.tasks import file_task
+from qlora_kit.loaded import Loaded, Stored
+
+SETS = {"qlora": ["winogrande", "hellaswag", "piqa", "arc_easy", "arc_challenge"]}  # the paper's zero-shot tasks
+
+
+class Evaluator:
+    def __init__(
+        self,
+        tasks: Sequence[str],
+        model: Stored,
+        shots: int = 0,
+        limit: int | None = None,
+        columns: Mapping[Any, str] | None = None,
+        system: str | None = None,
+    ):
+        """Tasks are read and checked here, before the model's weights load."""
+        names = [name for task in tasks for name in SETS.get(task, [task])]
+        if not names or not all(names):
+            raise UserError("Name at least one task: a file, or a task of lm-evaluation-harness.")
+        paths = [name for name in names if suffix(Path(name)) in SUFFIXES]
+        self.files = {
+            Path(path.removesuffix(".gz")).stem: file_task(path, model, shots, limit, columns or {}, system)
+            for path in paths
+        }
+        by_name = [name for name in names if name not in paths]
+        if len(self.files.keys() | set(by_name)) < len(names):
+            raise UserError("Two tasks have the same name; a file's is its stem.")
+        self.harness = None
+        if by_name:
+            if not find_spec("lm_eval"):
+                raise UserError(f"'{by_name[0]}' is no data file. For the harness's tasks: pip install lm-eval")
+            from qlora_kit.evaluation.harness import HarnessTasks
+
+            self.harness = HarnessTasks(by_name, shots, limit)
+        self.settings = {"shots": shots, "limit": limit, "system": model.system if system is None else system}
+
+    def __call__(self, model: Loaded, with_base: bool = True) -> Evaluation:
+        shared = {"bos": bool(model.chat.bos), "quantization": model.base.quantization.model_dump()}
+        evaluation = Evaluation(self._run(model), settings=self.settings | shared)
+        if model.adapted and with_base:
+            say("Now the base: the same weights, tokenizer and prompts, without the adapter.")
+            with model.without_adapter():
+                evaluation.base = self._run(model)
+        if model.run:
+            try:
+                _save(evaluation, model.run / "eval")
+            except UserError as error:  # the scores can still be shown
+                say(str(error))
+        return evaluation
+
+    def _run(self, model: Loaded) -> dict[str, TaskResult]:
+        return {name: task(model) for name, task in self.files.items()} | (self.harness(model) if self.harness else {})
+
+
+def _save(evaluation: Evaluation, parent: Path) -> None:
+    """Each evaluation gets a new numbered folder."""
+    folder = parent / str(1 + max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0))
+    with atomic.staged(folder) as stage:
+        stage.mkdir()
+        (stage / "results.json").write_text(json.dumps(evaluation.to_json(), indent=2))
+        for task, result in evaluation.tuned.items():
+            base = evaluation.base[task].examples if evaluation.base else [None] * len(result.examples)
+            lines = [
+                json.dumps(tuned | {"base": other}, default=str)
+                for tuned, other in zip(result.examples, base, strict=True)
+            ]
+            (stage / f"{task}.jsonl").write_text("".join(f"{line}\n" for line in lines))
+    say(f"The results for each example are in {folder}.")

@@ -1,0 +1,1 @@
+"""A run -> one standalone model: merged, FP8 or GGUF."""

@@ -1,0 +1,55 @@
+"""Reading an export back with transformers' own loader, and measuring how far it is from the trained model."""
+
+from copy import deepcopy
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+
+from qlora_kit.data.shapes import Conversation
+from qlora_kit.errors import UserError
+from qlora_kit.loaded import Stored
+from qlora_kit.model.device import free_memory, release_memory
+from qlora_kit.model.head import divergence
+
+ROWS = [
+    ("What is the boiling point of water?", "At sea level, water boils at 100 degrees Celsius."),
+    ("Name three things to pack for a hike.", "Take a map, enough water, and a warm jacket."),
+    ("How do I reverse a list in Python?", "Call `items.reverse()`, or make a copy with `items[::-1]`."),
+]
+
+
+def fits_in_memory(model: Stored) -> bool:
+    return 1.5 * 4 * sum(p.numel() for p in model.base.skeleton.parameters()) < free_memory(torch.device("cpu"))
+
+
+def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int) -> float:
+    """KL(trained || export) for each token, with both in float32 and only one in memory at a time."""
+    rows = []
+    for question, answer in ROWS:
+        prompt = model.chat.prompt(Conversation([{"role": "user", "content": question}], [False]))
+        ids = (prompt + model.chat.encoder.after(None, answer))[-model.base.context :]
+        rows.append(torch.tensor([ids]))
+    trained = _predictions(model.on("cpu", "float32").load().model, rows)
+    release_memory()
+    options = {
+        "dtype": torch.float32,
+        "trust_remote_code": model.base.repo.trust_remote_code,
+        "output_loading_info": True,
+    }
+    if format == "gguf":
+        config = deepcopy(model.base.skeleton.config)
+        config.vocab_size = vocabulary
+        path, options = path.parent, options | {"gguf_file": path.name, "config": config}
+    elif format == "fp8":
+        options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
+    exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
+    if report["missing_keys"]:
+        raise UserError(f"The export lacks {min(report['missing_keys'])}, so it was not kept.")
+    return divergence(trained, _predictions(exported.float(), rows)).mean().item()
+
+
+@torch.no_grad()
+def _predictions(model: nn.Module, rows: list[Tensor]) -> Tensor:
+    return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])

@@ -1,0 +1,92 @@
+"""`qlora-kit export`: check the destination, write beside it, read it back, and only then give it its name."""
+
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from qlora_kit import atomic
+from qlora_kit.console import say, size
+from qlora_kit.errors import UserError
+from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
+from qlora_kit.exporting.merge import Merged
+from qlora_kit.exporting.standard import write_standard
+from qlora_kit.loaded import Stored
+from qlora_kit.model.device import reusing_memory
+
+# The KL past which an export is broken, not merely rounded, by its bits per weight.
+LIMITS = {16: 0.02, 8: 0.25, 4: 1.5}
+
+
+@dataclass
+class Export:
+    path: Path
+    bytes: int
+    kl: float | None  # from the trained model; None if it was not read back
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __str__(self) -> str:
+        check = (
+            "It was not read back."
+            if self.kl is None
+            else f"Read back, its KL from the trained model is {self.kl:.2g}."
+        )
+        return f"Wrote {self.path}: {size(self.bytes)}. {check}"
+
+
+def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_original: bool, check: bool) -> Export:
+    if not model.adapter:
+        raise UserError(f"'{model.base.repo.name}' has no adapter to merge. Export a run or an adapter folder.")
+    if format == "gguf" and not find_spec("gguf"):
+        raise UserError("GGUF export needs one more package: pip install gguf")
+    is_file = format == "gguf" and destination.suffix == ".gguf"
+    beside = destination.with_suffix(".Modelfile") if is_file else None
+    _check_destination(model, destination, beside)
+    merged = Merged(model, onto_original)
+    tensors = tqdm(merged, "Merging", len(model.base.checkpoint.names), unit=" tensors", disable=None, leave=False)
+
+    with atomic.staged(destination.resolve()) as stage:
+        if not is_file:
+            stage.mkdir()
+        weights = stage / "model.gguf" if format == "gguf" and not is_file else stage
+        with reusing_memory(model.base.device):
+            if format == "gguf":
+                from qlora_kit.exporting.gguf_file import modelfile, write_gguf
+
+                write_gguf(weights, model, merged, tensors, gguf_type)
+            else:
+                write_standard(stage, model, merged, tensors, fp8=format == "fp8")
+                usage = "The adapter is merged in. Load it with `AutoModelForCausalLM.from_pretrained`."
+                model.origin().write(
+                    stage, model.chat, model.base.repo.json("generation_config.json"), "transformers", usage
+                )
+        kl = None
+        if check and fits_in_memory(model):
+            say("Reading it back.")
+            kl = divergence_of_export(model, weights, format, merged.vocabulary)
+            bits = {"merged": 16, "fp8": 8, "BF16": 16, "Q8_0": 8}.get(gguf_type if format == "gguf" else format, 4)
+            if not kl < LIMITS[4 if onto_original else bits]:
+                raise UserError(
+                    f"The export's KL from the trained model is {kl:.3g}. That is broken, so it was not kept."
+                )
+        _check_destination(model, destination, beside)  # again, since minutes may have passed
+        if format == "gguf":
+            atomic.write_text(
+                beside or stage / "Modelfile", modelfile(model, destination.name if is_file else weights.name)
+            )
+    return Export(destination, sum(p.stat().st_size for p in [destination, *destination.rglob("*")] if p.is_file()), kl)
+
+
+def _check_destination(model: Stored, destination: Path, beside: Path | None) -> None:
+    target = destination.resolve()
+    for source in (model.base.repo.name, model.run or (model.adapter and model.adapter.name)):
+        if source and Path(source).is_dir() and target.is_relative_to(Path(source).resolve()):
+            raise UserError(f"{destination} lies inside {source}, which the export reads. Choose a place outside it.")
+    is_free = not target.exists() or (not beside and target.is_dir() and not any(target.iterdir()))
+    if not is_free or (beside and beside.exists()):
+        raise UserError(
+            f"{beside if is_free else destination} already exists, and nothing is overwritten. Choose a new name."
+        )

@@ -1,0 +1,148 @@
+"""One GGUF file for llama.cpp, and the Modelfile that gives it to Ollama."""
+
+import json
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterable
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor
+
+from qlora_kit.data.shapes import Conversation
+from qlora_kit.errors import UserError
+from qlora_kit.exporting.gguf_vocabulary import CONVERTER, add_vocabulary
+from qlora_kit.exporting.merge import Merged
+from qlora_kit.loaded import Stored
+
+ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+OWN_TYPES = ("BF16", "Q8_0")
+K_QUANTS = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
+
+
+def write_gguf(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[str, Tensor]], kind: str) -> None:
+    if kind in OWN_TYPES:
+        return _write(path, model, merged, tensors, kind)
+    if kind not in K_QUANTS:
+        raise UserError(f"--gguf-type is one of {', '.join(OWN_TYPES + K_QUANTS)}; got {kind}.")
+    if not shutil.which("llama-quantize"):
+        raise UserError(
+            f"{kind} needs llama.cpp's llama-quantize on the PATH. Without it, use {' or '.join(OWN_TYPES)}."
+        )
+    full = path.with_name(f"{path.name}.bf16")
+    try:
+        _write(full, model, merged, tensors, "BF16")
+        done = subprocess.run(
+            ["llama-quantize", full.resolve(), path.resolve(), kind], capture_output=True, errors="replace"
+        )
+    finally:
+        full.unlink(missing_ok=True)
+    if done.returncode:
+        raise UserError(f"llama-quantize failed: {done.stderr[-500:]}")
+
+
+def _write(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[str, Tensor]], kind: str) -> None:
+    config = model.base.skeleton.config
+    architecture = ARCHITECTURES.get(config.model_type)
+    if not architecture or config.hidden_act != "silu":
+        raise UserError(f"GGUF export covers {', '.join(ARCHITECTURES)}, not {config.model_type}. {CONVERTER}")
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_name(Path(model.base.repo.name).name)
+    writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
+    writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+    _add_shape(writer, model, merged.vocabulary)
+    add_vocabulary(writer, model.chat, merged.vocabulary)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
+    heads = (
+        {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads} if architecture == "llama" else {}
+    )
+
+    # The table of tensors comes before their data, which waits on disk beside the file and not in memory.
+    with tempfile.TemporaryFile(dir=path.parent) as writer.temp_file:
+        writer.use_temp_file = True
+        for key, tensor in chain(_rope_factors(model), tensors):
+            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
+            if name is None:
+                raise UserError(f"GGUF has no place for the tensor {key}. {CONVERTER}")
+            if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates adjacent pairs; transformers, two halves
+                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
+            stored_as = gguf.GGMLQuantizationType[
+                "F32" if tensor.dim() == 1 else "BF16" if tensor.shape[1] % 32 else kind
+            ]
+            writer.add_tensor(name, gguf.quants.quantize(tensor.float().numpy(), stored_as), raw_dtype=stored_as)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+    writer.close()
+
+
+def _add_shape(writer: gguf.GGUFWriter, model: Stored, vocabulary: int) -> None:
+    config = model.base.skeleton.config
+    width, rope = model.base.skeleton.model.layers[0].self_attn.head_dim, config.rope_parameters
+    writer.add_vocab_size(vocabulary)
+    writer.add_block_count(config.num_hidden_layers)
+    # llama.cpp has no sliding window for these families, so it gives the model's answers only within one.
+    writer.add_context_length(min(model.base.context, getattr(config, "sliding_window", None) or 2**31))
+    writer.add_embedding_length(config.hidden_size)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_head_count(config.num_attention_heads)
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
+    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
+    writer.add_rope_dimension_count(width)
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn") and rope.keys() <= _PLAIN_ROPE:
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", model.base.context))
+    elif rope["rope_type"] not in ("default", "llama3"):
+        raise UserError(f"GGUF export doesn't cover this model's RoPE scaling ({rope['rope_type']}). {CONVERTER}")
+
+
+_PLAIN_ROPE = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
+
+
+def _rope_factors(model: Stored) -> list[tuple[str, Tensor]]:
+    """Llama 3's scaling, as what each plain frequency is divided by."""
+    config = model.base.skeleton.config
+    if config.rope_parameters["rope_type"] != "llama3":
+        return []
+    scaled = type(model.base.skeleton.model.rotary_emb)(config).inv_freq
+    return [
+        (
+            "rope_freqs.weight",
+            config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled,
+        )
+    ]
+
+
+def modelfile(model: Stored, file: str) -> str:
+    """Ollama's templates are Go's. This one is pieced together from what the Jinja one writes around each message."""
+    chat = model.chat
+
+    def around(*roles: str) -> list[str]:
+        messages: list[Any] = [{"role": role, "content": "Qtext"} for role in roles]
+        text = chat.template.render(
+            chat.template.adapt(Conversation(messages, [False] * len(roles))).messages, prompt=True
+        )
+        return text.removeprefix(chat.tokenizer.decode(chat.bos)).split("Qtext")
+
+    before_system, after_system, _ = around("system", "user")
+    opening, after_user, after_answer, prompt = around("user", "assistant", "user")
+    template = (
+        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
+        '{{ range $i, $message := .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
+        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{prompt}{{{{ else }}}}{after_user}{{{{ end }}}}"
+        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_answer}{{{{ end }}}}{{{{ end }}}}'
+    )
+    stops = [
+        f"PARAMETER stop {json.dumps(t, ensure_ascii=False)}"
+        for t in chat.tokenizer.convert_ids_to_tokens(chat.stop_ids)
+    ]
+    system = [f'SYSTEM """{model.system}"""'] if model.system else []
+    return "\n".join([f"FROM ./{file}", f'TEMPLATE """{template}"""', *system, *stops, ""])

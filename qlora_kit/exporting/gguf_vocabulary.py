@@ -1,0 +1,85 @@
+"""A tokenizer, in the terms that llama.cpp rebuilds it from."""
+
+import json
+from typing import Any
+
+import gguf
+
+from qlora_kit.data.chat import ChatFormat
+from qlora_kit.errors import UserError
+
+CONVERTER = "Export `merged`, and convert that with llama.cpp's convert_hf_to_gguf.py."
+
+# llama.cpp has each way of splitting text built in, under a name. A wrong name would silently give other tokens.
+_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
+_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
+_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}" + _REST.replace(r"[\r\n]*|", r"[\r\n/]*|")
+SPLITTERS = {
+    ("bytes and words",): "gpt-2",
+    ("digits", "bytes and words"): "smollm",
+    (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
+    (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
+    (_TEKKEN, "bytes"): "tekken",
+}
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int) -> None:
+    tokenizer, description = chat.tokenizer, json.loads(chat.encoder.backend.to_str())
+    model, kinds = description["model"], gguf.TokenType
+    splitter = SPLITTERS.get(tuple(map(_step, _steps(description["pre_tokenizer"], "pretokenizers"))))
+    normalizers = {step["type"] for step in _steps(description["normalizer"], "normalizers")}
+    is_sentencepiece = model.get("byte_fallback") and "▁" in model["vocab"] and normalizers <= {"Prepend", "Replace"}
+    if model["type"] != "BPE" or not (is_sentencepiece or (splitter and normalizers <= {"NFC"})):
+        raise UserError(f"GGUF export doesn't know this model's kind of tokenizer. {CONVERTER}")
+
+    by_id = {id_: token for token, id_ in tokenizer.get_vocab().items()}
+    tokens = [by_id.get(id_, f"[PAD{id_}]") for id_ in range(size)]
+    types = [kinds.NORMAL if id_ in by_id else kinds.UNUSED for id_ in range(size)]
+    for id_, token in tokenizer.added_tokens_decoder.items():
+        if id_ < size:
+            is_control = token.content in chat.encoder.control_tokens or id_ in chat.stop_ids
+            types[id_] = kinds.CONTROL if is_control else kinds.USER_DEFINED
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    if is_sentencepiece:
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
+        writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])  # it merges by score
+        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
+        for byte in range(256):
+            types[model["vocab"][f"<0x{byte:02X}>"]] = kinds.BYTE
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(splitter)
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+
+    # The format has three places for tokens that end an answer. The template's own come first.
+    for add, id_ in zip(
+        (writer.add_eot_token_id, writer.add_eom_token_id),
+        [i for i in chat.stop_ids if i != tokenizer.eos_token_id],
+        strict=False,
+    ):
+        add(id_)
+    ids = {writer.add_bos_token_id: tokenizer.bos_token_id, writer.add_eos_token_id: tokenizer.eos_token_id}
+    ids |= {writer.add_unk_token_id: tokenizer.unk_token_id, writer.add_pad_token_id: tokenizer.pad_token_id}
+    for add, id_ in ids.items():
+        if id_ is not None:
+            add(id_)
+    writer.add_add_bos_token(bool(chat.bos))
+    writer.add_add_eos_token(False)
+    writer.add_chat_template(tokenizer.chat_template)
+
+
+def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    return part.get(key, [part]) if part else []
+
+
+def _step(step: dict[str, Any]) -> str | None:
+    if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
+        return "bytes and words" if step.get("use_regex", True) else "bytes"
+    if step["type"] == "Digits" and step["individual_digits"]:
+        return "digits"
+    return step["pattern"].get("Regex") if step["type"] == "Split" else None

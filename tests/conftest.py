@@ -1,0 +1,57 @@
+import os
+import tempfile
+from functools import cache
+
+import pytest
+
+
+def pytest_configure(config):
+    """All but the GPU tests run on the CPU, wherever they are. None leaves anything in the user's caches."""
+    if config.option.markexpr not in ("gpu", "paging"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    scratch = tempfile.TemporaryDirectory()
+    config.add_cleanup(scratch.cleanup)
+    os.environ.update(HF_ASSETS_CACHE=scratch.name, HF_DATASETS_CACHE=scratch.name, WANDB_MODE="offline")
+
+
+def pytest_runtest_setup(item):
+    import torch
+
+    if (item.get_closest_marker("gpu") or item.get_closest_marker("paging")) and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and -m gpu or -m paging")
+
+
+@pytest.fixture(scope="session")
+def family(tmp_path_factory):
+    """family(name) gives the folders of a tiny model and of a non-zero adapter for it."""
+    import tiny
+
+    @cache
+    def make(name):
+        folder = tmp_path_factory.mktemp(name)
+        model = tiny.make_model(folder / "model", name)
+        return model, tiny.random_adapter(model, folder / "adapter")
+
+    return make
+
+
+@pytest.fixture
+def config(family, tmp_path):
+    import tiny
+
+    return {
+        "model": family("llama")[0],
+        "output_dir": str(tmp_path / "run"),
+        "quantization": {"compute_dtype": "float32"},
+        "lora": {"r": 4, "alpha": 8},
+        "data": {"train": tiny.write_jsonl(tmp_path / "train.jsonl", tiny.pairs(22))},
+        "train": {"batch_size": 4, "learning_rate": 5e-3, "samples": 0},
+    }
+
+
+@pytest.fixture
+def config_file(config, tmp_path):
+    import yaml
+
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    return str(tmp_path / "config.yaml")

@@ -1,0 +1,139 @@
+"""Each kernel against its plain formula under autograd, forward and backward, on awkward shapes."""
+
+import numpy as np
+import pytest
+import torch
+from tiny import error, forest
+from torch import nn
+
+from qlora_kit.model import attention, head
+from qlora_kit.model.flex import BLOCK, padded_rows, visible_blocks
+from qlora_kit.model.kernels import Kernels, Norm, Rotate, SwiGLU
+from qlora_kit.model.linear import Projection, project
+from qlora_kit.packing import build_pack, padded
+
+CPU = torch.device("cpu")
+
+
+def agree(function, reference, *shapes, device="cpu"):
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
+    got, expected = function(*inputs), reference(*inputs)
+    upstream = torch.randn_like(expected)
+    pairs = zip(
+        torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(expected, inputs, upstream), strict=True
+    )
+    return max(error(a.detach(), b.detach()) for a, b in [(got, expected), *pairs]) < 1e-5
+
+
+def dense_mask(pack, window):
+    rows = np.arange(len(pack))
+    mask = (rows <= rows[:, None]) & (rows[:, None] < pack.subtree_end)
+    return mask & (pack.positions[:, None] - pack.positions < window) if window else mask
+
+
+def dense_attention(pack, window, cap):
+    def attend(q, k, v):
+        k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q, k) * 0.3
+        scores = (scores / cap).tanh() * cap if cap else scores
+        hidden = ~torch.tensor(dense_mask(pack, window), device=q.device)
+        return torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), v)
+
+    return attend
+
+
+def test_norm():
+    weight = torch.randn(7)
+    assert agree(
+        lambda x: Norm.apply(Kernels(), x, weight, 0.1), lambda x: torch.rms_norm(x, [7], weight, 0.1), (5, 3, 7)
+    )
+
+
+def test_rope():
+    angles = torch.randn(5, 1, 3)
+
+    def reference(x):
+        turned = torch.complex(*x.chunk(2, -1)) * torch.polar(torch.ones_like(angles), angles)
+        return torch.cat([turned.real, turned.imag], -1)
+
+    assert agree(lambda x: Rotate.apply(Kernels(), x, angles.cos().repeat(1, 1, 2), angles.sin()), reference, (5, 2, 6))
+
+
+def test_swiglu():
+    assert agree(lambda g, u: SwiGLU.apply(Kernels(), g, u), lambda g, u: g * g.sigmoid() * u, (5, 7), (5, 7))
+
+
+@pytest.mark.parametrize("kind", [head.Head, head.FrozenHead])
+@pytest.mark.parametrize(("scale", "cap"), [(1, None), (0.4, 1.5)])
+def test_head_in_chunks(kind, scale, cap, monkeypatch):
+    monkeypatch.setattr(head, "chunk_rows", lambda *_: 4)
+    linear, wanted, sizes = nn.Linear(6, 11).requires_grad_(False), torch.randint(11, (13,)), []
+    kernels = Kernels()
+    inner, kernels.log_softmax_at = kernels.log_softmax_at, lambda z, *rest: sizes.append(len(z)) or inner(z, *rest)
+
+    def reference(states):
+        logits = linear(states) * scale
+        return -nn.functional.cross_entropy((logits / cap).tanh() * cap if cap else logits, wanted, reduction="none")
+
+    ours = kind(linear, 11, kernels, scale, cap)
+    assert agree(lambda states: ours.logprobs(states, wanted, False), reference, (13, 6))
+    assert error(ours.score(torch.ones(13, 6), wanted, False)[0], reference(torch.ones(13, 6))) < 1e-6
+    assert max(sizes) <= 4
+
+
+@pytest.mark.parametrize("dropout", [0, 0.3])
+def test_linear_with_adapters(dropout):
+    bases = [nn.Linear(7, n, bias=n != 5).requires_grad_(False) for n in (3, 5, 4)]
+    keys = torch.randint(-(2**31), 2**31, (3, 9), dtype=torch.int32) | 1
+
+    def projections(a1, b1, a2, b2):
+        first = Projection(bases[0], a1, b1, 2.0, dropout, keys[1, :7])
+        return [first, Projection(bases[1]), Projection(bases[2], a2, b2, 0.5, dropout, keys[2, :7])]
+
+    def reference(x, *adapters):
+        outputs = []
+        for p in projections(*adapters):
+            dropped = x * p.kept(keys[0]) / (1 - dropout) if p.dropout else x
+            outputs.append(p.base(x) + (0 if p.a is None else p.scale * dropped @ p.a.T @ p.b.T))
+        return torch.cat(outputs, 1)
+
+    def ours(x, *adapters):
+        return torch.cat(project(x, projections(*adapters), keys[0] if dropout else None), 1)
+
+    assert agree(ours, reference, (9, 7), (2, 7), (3, 2), (3, 7), (4, 3))
+
+
+def test_dropout_masks_look_independent():
+    torch.manual_seed(0)
+    rows, columns = (torch.randint(-(2**31), 2**31, (n,), dtype=torch.int32) | 1 for n in (4000, 300))
+    kept = Projection(None, dropout=0.1, column_keys=columns).kept(rows).float()
+    assert kept.mean() == pytest.approx(0.9, abs=0.002)
+    assert (kept.T.corrcoef() - torch.eye(300)).abs().max() < 0.09  # chance alone gives about 0.07
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("window", "cap", "fused"), [(None, None, False), (9, 1.5, False), (9, None, True)])
+def test_tiled_attention(seed, window, cap, fused, monkeypatch):
+    if fused:
+        monkeypatch.setattr(attention, "PlainTile", attention.FusedTile)
+    pack = build_pack(forest(seed, count=9, longest=10 + 50 * seed))
+    tiled, n = attention.TiledAttention(pack, CPU), len(pack)
+    assert agree(
+        lambda *x: tiled(*x, 0.3, window, cap), dense_attention(pack, window, cap), (n, 6, 8), (n, 2, 8), (n, 2, 8)
+    )
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("window", [None, 50, 300])
+def test_block_mask_against_a_dense_one(seed, window):
+    pack = build_pack(forest(seed, longest=600))
+    pack = padded(pack, padded_rows(len(pack)), len(pack.rows))
+    blocks = dense_mask(pack, window).reshape(len(pack) // BLOCK, BLOCK, -1, BLOCK)
+    masked, whole = visible_blocks(pack, window)
+    assert not (masked & whole).any()
+    assert blocks.all((1, 3))[whole].all()
+    assert not blocks.any((1, 3))[~(masked | whole)].any()
+    if not window:  # nor is any work wasted
+        assert (whole == blocks.all((1, 3))).all()
+        assert ((masked | whole) == blocks.any((1, 3))).all()
