@@ -153,7 +153,11 @@ def main(folder: Path, name: str) -> None:
     if library == "prepare":
         return prepare(folder, config)
     output.mkdir(exist_ok=True)
-    if library == "kit":
+    if library == "kit-compiled":  # what a long run does, though this one is too short to repay it
+        import qlora_kit.model.probe
+
+        qlora_kit.model.probe.COMPILE_FROM = 0
+    if library.startswith("kit"):
         kit(folder, output, config, setting.split(",") if setting else [])
     else:
         peer(folder, output, config, library, setting)

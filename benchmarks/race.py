@@ -1,4 +1,4 @@
-"""Runs contenders in turn on the same work, and reports them side by side. It imports no torch, to stay out of the way."""
+"""Runs contenders in turn on the same work, and reports them side by side."""
 
 import json
 import subprocess
@@ -21,25 +21,24 @@ def settings(model: str, data: dict[str, Any], batch: int, steps: int, rank: int
 
 
 class Race:
-    def __init__(self, title: str, folder: Path, config: dict[str, Any], timeout: float = 3600):
-        self.title, self.folder, self.timeout = title, folder, timeout
+    def __init__(self, title: str, folder: Path, config: dict[str, Any], timeout: float = 3600, warmup: int = 1):
+        self.title, self.folder, self.timeout, self.warmup = title, folder, timeout, warmup
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "config.json").write_text(json.dumps(config))
         subprocess.run(self._command("prepare"), check=True)
         self.work = json.loads((folder / "work.json").read_text())
         self.first: dict[str, Any] | None = None
-        steps = self.work["steps"][1:]
+        steps = self.work["steps"][self.warmup :]
         sharing = sum(step["unshared"] for step in steps) / sum(step["rows"] for step in steps)
-        print(
-            f"\n{title}: {self.work['dtype']}, products at {self.work['limit'] / 1e9:,.0f} GFLOP/s, sharing {sharing:.2f}x"
-        )
+        limit = f"{self.work['dtype']} products at {self.work['limit'] / 1e9:,.0f} GFLOP/s"
+        print(f"\n{title}: {limit}, sharing {sharing:.2f}x")
         print(f"{'':34}tokens/s  first's lead  of limit  first step  whole run  peak GiB  loss gap", flush=True)
 
     def _command(self, name: str, python: str = sys.executable) -> list[str]:
         return [python, str(Path(__file__).with_name("contender.py")), str(self.folder), name]
 
     def run(self, name: str, python: str = sys.executable) -> dict[str, Any] | None:
-        """Speed is over all steps but the first. A contender that fails is reported, and the race goes on."""
+        """Speed is over the steps after the warm-up. A contender that fails is reported, and the race goes on."""
         metrics, log = self.folder / name / "metrics.jsonl", self.folder / f"{name}.log"
         start, first_step = time.monotonic(), None
         with log.open("w") as file:
@@ -57,7 +56,7 @@ class Race:
             self._save({"contender": name, "error": log.read_text()[-4000:]})
             return None
         lines = [json.loads(line) for line in metrics.read_text().splitlines()]
-        seconds, steps = lines[-1]["elapsed"] - lines[0]["elapsed"], self.work["steps"][1:]
+        seconds, steps = lines[-1]["elapsed"] - lines[self.warmup - 1]["elapsed"], self.work["steps"][self.warmup :]
         result = {
             "contender": name,
             "tokens_per_second": sum(step["tokens"] for step in steps) / seconds,
@@ -70,9 +69,10 @@ class Race:
         self.first = self.first or result
         gap = max(abs(a - b) / b for a, b in zip(result["losses"], self.first["losses"], strict=True))
         share = f"{result['share_of_limit']:.0%}" if name.startswith("kit") else ""
+        speed, lead = result["tokens_per_second"], self.first["tokens_per_second"] / result["tokens_per_second"]
         print(
-            f"{name:34}{result['tokens_per_second']:8,.0f}{self.first['tokens_per_second'] / result['tokens_per_second']:13.2f}x"
-            f"{share:>10}{result['first_step_seconds']:11.1f}s{whole:10.1f}s{result['peak_bytes'] / 2**30:10.2f}{gap:10.1e}"
+            f"{name:34}{speed:8,.0f}{lead:13.2f}x{share:>10}{result['first_step_seconds']:11.1f}s{whole:10.1f}s"
+            f"{result['peak_bytes'] / 2**30:10.2f}{gap:10.1e}"
             + "  LOSSES DISAGREE"
             * (gap > (0.005 if self.work["dtype"] == "float32" else 0.05)),
             flush=True,

@@ -76,7 +76,7 @@ def plan(config: ConfigLike, *overrides: str, device: str | None = None, process
 
 
 def load(model: Model, *, fp8_kernels: bool = False, **loading: Any) -> Loaded:
-    """A model in memory, to pass to the other functions. `loading` is `quantization`, `dtype` and `trust_remote_code`."""
+    """A model in memory, for the other functions. `loading` is `quantization`, `dtype` and `trust_remote_code`."""
     with _quiet():
         return _find(model, **loading).load(fp8_kernels)
 

@@ -19,6 +19,7 @@ from qlora_kit.model.adapter import load_adapter, read_config
 from qlora_kit.model.base import Base
 from qlora_kit.model.device import free_memory
 from qlora_kit.model.footprint import Footprint
+from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.loading import load_model
 from qlora_kit.model.plan import Plan
 from qlora_kit.model.probe import TEXT, choose_path
@@ -44,7 +45,7 @@ class Stored:
         dtype: str | None = None,
         trust_remote_code: bool = False,
     ) -> "Stored":
-        """As it was trained or stored, unless `quantization` says otherwise. `dtype` is the device's best by default."""
+        """As it was trained or stored, unless `quantization` says otherwise. `dtype` defaults to the device's."""
         repo, folder = find_adapter(os.fspath(name), trust_remote_code), Path(name).expanduser()
         record, adapter = Record.read(repo), None if repo.file("config.json") else repo
         settings, origin = Quantization(type="none"), repo
@@ -103,7 +104,8 @@ class Loaded(Stored):
 
     def scoring(self) -> tuple[Scorer, Plan]:
         if not self._scoring:
-            scorer = choose_path(self.model, self.chat.tokenizer(TEXT).input_ids, gradients=False)
+            with reusing_memory(self.base.device):
+                scorer = choose_path(self.model, self.chat.tokenizer(TEXT).input_ids, gradients=False)
             if scorer.fast is scorer.stock:
                 say(f"Scoring one example at a time on the stock path; not {scorer.rejected[-1]}.")
             footprint = replace(Footprint.of(self.base, scorer.fast.name, 0), layers=1)  # nothing is kept for backward

@@ -9,6 +9,7 @@ def pytest_configure(config):
     """All but the GPU tests run on the CPU, wherever they are. None leaves anything in the user's caches."""
     if config.option.markexpr not in ("gpu", "paging"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run side by side
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     os.environ.update(HF_ASSETS_CACHE=scratch.name, HF_DATASETS_CACHE=scratch.name, WANDB_MODE="offline")

@@ -2,10 +2,11 @@ import json
 from collections import Counter
 
 import pytest
-import tiny
 
 import qlora_kit
 from qlora_kit.cli import main
+
+import tiny
 
 
 def test_sources_are_mixed_by_weight_and_no_row_is_dropped(config, tmp_path):

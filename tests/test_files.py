@@ -7,11 +7,12 @@ import datasets
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-import tiny
 
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.data.files import MAX_ROW
+
+import tiny
 
 ROWS = [("NA", "None"), ("007", "1.10"), ('a, "b"; café', "two\nlines")]
 DICTS = [{"prompt": prompt, "completion": completion} for prompt, completion in ROWS]

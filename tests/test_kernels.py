@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from tiny import error, forest
 from torch import nn
 
 from qlora_kit.model import attention, head
@@ -11,6 +10,8 @@ from qlora_kit.model.flex import BLOCK, padded_rows, visible_blocks
 from qlora_kit.model.kernels import Kernels, Norm, Rotate, SwiGLU
 from qlora_kit.model.linear import Projection, project
 from qlora_kit.packing import build_pack, padded
+
+from tiny import error, forest
 
 CPU = torch.device("cpu")
 

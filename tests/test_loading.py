@@ -4,7 +4,6 @@ import subprocess
 import sys
 
 import pytest
-import tiny
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
@@ -16,6 +15,8 @@ from qlora_kit.hub import find_repo
 from qlora_kit.model.base import Base
 from qlora_kit.model.linear import dense_weight
 from qlora_kit.model.loading import load_model, stored_size
+
+import tiny
 
 LAYER = "model.layers.1.mlp.up_proj"
 

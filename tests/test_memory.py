@@ -6,10 +6,7 @@ from weakref import finalize
 
 import numpy as np
 import pytest
-import tiny
 import torch
-from test_paths import prepared
-from test_training import losses, weights
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qlora_kit
@@ -22,6 +19,10 @@ from qlora_kit.model.recompute import Thrift
 from qlora_kit.model.scorer import Scorer
 from qlora_kit.packing import Example, build_pack
 from qlora_kit.training.memory import Memory
+
+import tiny
+from test_paths import prepared
+from test_training import losses, weights
 
 
 class LiveBytes(TorchDispatchMode):

@@ -2,9 +2,10 @@ from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
-from tiny import forest
 
 from qlora_kit.packing import build_pack, computed_rows, depth_first, divide, padded, split
+
+from tiny import forest
 
 
 def visible(pack, row):

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-import tiny
 import torch
 
 import qlora_kit
@@ -15,6 +14,8 @@ from qlora_kit.model.plan import Plan
 from qlora_kit.model.probe import TEXT, choose_path
 from qlora_kit.model.recompute import Thrift
 from qlora_kit.packing import build_pack
+
+import tiny
 
 PATHS = dict.fromkeys(tiny.FAMILIES, "packed") | {"hybrid": "stock"}
 PATHS |= dict.fromkeys(["llama", "tied", "mistral", "qwen2", "qwen3"], "fused")

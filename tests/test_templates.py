@@ -6,13 +6,14 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-import tiny
-from test_tokens import learned_runs
 
 from qlora_kit import UserError
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.shapes import interpret
 from qlora_kit.hub import Repo
+
+import tiny
+from test_tokens import learned_runs
 
 TRL = find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []

@@ -5,12 +5,13 @@ from datetime import datetime
 from itertools import groupby
 
 import pytest
-import tiny
 import torch
 from transformers import AutoTokenizer
 
 import qlora_kit
 from qlora_kit import UserError
+
+import tiny
 
 TURNS = [
     {"role": role, "content": text}

@@ -2,7 +2,6 @@ import json
 import math
 
 import pytest
-import tiny
 import torch
 import yaml
 from safetensors.torch import load_file
@@ -14,6 +13,8 @@ from qlora_kit.cli import main
 from qlora_kit.config import Train
 from qlora_kit.model.scorer import Scorer
 from qlora_kit.training.optimizer import learning_rate
+
+import tiny
 
 
 def weights(run):

@@ -18,8 +18,10 @@ MAX_LEFT_OUT = 0.05
 
 # An item is what `batch_size` counts: a window of text, or a conversation with all of its sequences.
 ITEM = np.dtype(
-    [("source", "i4"), ("store", "i4"), ("record", "i8"), ("records", "i4"), ("row", "i8")]
-    + [("longest", "i8"), ("tokens", "i8"), ("digest", "u8")]
+    {
+        "names": ["source", "store", "record", "records", "row", "longest", "tokens", "digest"],
+        "formats": ["i4", "i4", "i8", "i4", "i8", "i4", "i8", "u8"],
+    }
 )
 
 

@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Iterable
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 from tokenizers import Tokenizer
@@ -50,9 +51,7 @@ class Encoder:
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         cuts = [[0, *(found.start() for found in self._cut.finditer(text) if found.start()), None] for text in texts]
-        chunked = [
-            [text[a:b] for a, b in zip(cut, cut[1:], strict=False)] for text, cut in zip(texts, cuts, strict=True)
-        ]
+        chunked = [[text[a:b] for a, b in pairwise(cut)] for text, cut in zip(texts, cuts, strict=True)]
         distinct = list({chunk: None for chunks in chunked for chunk in chunks})
         encoded = self.backend.encode_batch_fast(distinct, add_special_tokens=False)
         ids = {c: self._with_escapes(c) if ESCAPE in c else e.ids for c, e in zip(distinct, encoded, strict=True)}

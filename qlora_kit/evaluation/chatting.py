@@ -11,6 +11,7 @@ from qlora_kit.data.shapes import Message, interpret
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded
 from qlora_kit.model.generation import decompressed, generate
+from qlora_kit.model.heap import reusing_memory
 
 
 class Chat:
@@ -19,7 +20,7 @@ class Chat:
         self.max_new_tokens, self.temperature, self.stream = max_new_tokens, temperature, stream
 
     def once(self, prompt: str | list[Message]) -> str:
-        with decompressed(self.model.model):
+        with reusing_memory(self.model.base.device), decompressed(self.model.model):
             return self._answer([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
     def interactive(self) -> str:
@@ -27,7 +28,7 @@ class Chat:
         messages: list[Message] = []
         if sys.stdin.isatty():
             say("Type a message. /clear starts afresh, and Ctrl-D ends.")
-        with decompressed(self.model.model):
+        with reusing_memory(self.model.base.device), decompressed(self.model.model):
             for line in _typed_lines():
                 if line == "/clear":
                     messages.clear()

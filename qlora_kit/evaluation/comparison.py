@@ -13,8 +13,9 @@ from qlora_kit.console import printable, table
 from qlora_kit.data.corpus import Corpus
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded
-from qlora_kit.model.device import reusing_memory, to_device
+from qlora_kit.model.device import to_device
 from qlora_kit.model.head import divergence
+from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.recompute import Thrift
 from qlora_kit.packing import Pack
 
@@ -49,7 +50,7 @@ def compare(first: Loaded, second: Loaded, corpus: Corpus) -> Comparison:
         raise UserError("The two models have different tokens, so their predictions can't be compared.")
     scorers, plan = (first.scoring()[0], second.scoring()[0]), copy(second.scoring()[1])
     plan.packable = min(scorer.fast.longest for scorer in scorers)
-    vocabulary = len(first.chat.tokenizer)
+    vocabulary = min(scorer.fast.head.vocabulary for scorer in scorers)  # the rest is padding
 
     @torch.no_grad()
     def compute(pack: Pack, thrift: Thrift) -> list[np.ndarray]:

@@ -82,7 +82,7 @@ class HarnessTasks:
         except Exception as error:  # from the hub, datasets, or a task's own code
             raise UserError(f"Can't load the tasks {', '.join(names)}: {error}") from None
         for name, task in self.loaded["tasks"].items():
-            if task.UNSAFE_CODE:
+            if task.get_config("unsafe_code"):
                 raise UserError(f"The task {name} runs code that the model writes, which qlora-kit doesn't do.")
             task.set_config("num_fewshot", 0 if task.get_config("num_fewshot") == 0 else shots)  # 0 forbids shots
             if type(getattr(task, "sampler", None)) is ContextSampler:

@@ -8,8 +8,8 @@ from tqdm.auto import tqdm
 
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded
-from qlora_kit.model.device import reusing_memory
 from qlora_kit.model.generation import decompressed, generate
+from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.recompute import Thrift
 from qlora_kit.packing import Example, Pack
 
@@ -83,7 +83,7 @@ def answers(
     order = sorted(range(len(prompts)), key=lambda index: (lengths[index] // 16, len(prompts[index])))
     options = {"stop_strings": list(stops), "tokenizer": model.chat.tokenizer} if stops else {}
     results = [""] * len(prompts)
-    with decompressed(model.model) if prompts else nullcontext():
+    with reusing_memory(scorer.device), decompressed(model.model) if prompts else nullcontext():
         for start in tqdm(range(0, len(order), together), "Generating", delay=2, disable=None, leave=False):
             batch = order[start : start + together]
             room = max(1, min(max(lengths[i] for i in batch), model.base.context - max(len(prompts[i]) for i in batch)))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GgufConfig, LlamaConfig
 
 from qlora_kit.data.shapes import Conversation
 from qlora_kit.errors import UserError
@@ -40,14 +40,17 @@ def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int
     }
     if format == "gguf":
         config = deepcopy(model.base.skeleton.config)
+        if config.model_type == "mistral":  # to GGUF it is a Llama
+            config = LlamaConfig(**{key: value for key, value in config.to_dict().items() if key != "model_type"})
         config.vocab_size = vocabulary
-        path, options = path.parent, options | {"gguf_file": path.name, "config": config}
+        options |= {"gguf_file": path.name, "config": config, "quantization_config": GgufConfig(dequantize=True)}
+        path = path.parent
     elif format == "fp8":
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
     if report["missing_keys"]:
         raise UserError(f"The export lacks {min(report['missing_keys'])}, so it was not kept.")
-    return divergence(trained, _predictions(exported.float(), rows)).mean().item()
+    return divergence(trained, _predictions(nn.Module.float(exported), rows)).mean().item()
 
 
 @torch.no_grad()

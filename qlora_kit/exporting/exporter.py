@@ -13,7 +13,7 @@ from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
 from qlora_kit.exporting.merge import Merged
 from qlora_kit.exporting.standard import write_standard
 from qlora_kit.loaded import Stored
-from qlora_kit.model.device import reusing_memory
+from qlora_kit.model.heap import reusing_memory
 
 # The KL past which an export is broken, not merely rounded, by its bits per weight.
 LIMITS = {16: 0.02, 8: 0.25, 4: 1.5}

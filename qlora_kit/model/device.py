@@ -1,20 +1,15 @@
 """The device, its number format and its memory."""
 
-import ctypes
 import gc
-import platform
 import resource
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import psutil
 import torch
 from accelerate import PartialState
 from bitsandbytes.functional import has_avx512bf16
 
-_GLIBC = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
-_TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4  # mallopt's parameters
+from qlora_kit.model.heap import trim_heap
 
 
 def processes() -> PartialState:
@@ -57,31 +52,8 @@ def release_memory() -> None:
     trim_heap()
 
 
-def trim_heap() -> None:
-    """Hand back the pages of freed tensors, which glibc keeps while anything lives beyond them."""
-    if _GLIBC:
-        _GLIBC.malloc_trim(0)
-
-
 def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
-
-
-@contextmanager
-def reusing_memory(device: torch.device) -> Iterator[None]:
-    """Have glibc keep freed tensors for reuse. By default it unmaps them, and each step faults them all in again."""
-    if not _GLIBC or device.type != "cpu":
-        yield
-        return
-    _GLIBC.mallopt(_MMAP_MAX, 0)
-    _GLIBC.mallopt(_TRIM_THRESHOLD, -1)
-    try:
-        yield
-    finally:
-        _GLIBC.mallopt(_MMAP_MAX, 65536)
-        _GLIBC.mallopt(_MMAP_THRESHOLD, 2**22)
-        _GLIBC.mallopt(_TRIM_THRESHOLD, 2**24)
-        trim_heap()
 
 
 def to_device(array: object, device: torch.device) -> torch.Tensor:

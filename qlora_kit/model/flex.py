@@ -54,13 +54,14 @@ class FlexForest:
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
         tables = [self.inputs[f"{part} {index} {window}"] for index in range(4) for part in ("counts", "blocks")]
-        per_row = [q.contiguous(), k.contiguous(), v.contiguous(), self.inputs["ends"], self.inputs["depths"]]
-        for tensor in per_row:
-            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        q, k, v = (x.transpose(0, 1)[None] for x in (q.contiguous(), k.contiguous(), v.contiguous()))
+        per_row = [self.inputs["ends"], self.inputs["depths"]]
+        for tensor in (q, k, v, *per_row):
+            torch._dynamo.maybe_mark_dynamic(tensor, 2 if tensor.dim() > 1 else 0)
         for table in tables:
             torch._dynamo.maybe_mark_dynamic(table, list(range(2, table.dim())))
         with torch._dynamo.config.patch(recompile_limit=64):  # a process may train several models
-            return _compiled()(*per_row, tables, scale, window, cap)
+            return _compiled()(q, k, v, *per_row, tables, scale, window, cap)[0].transpose(0, 1)
 
 
 def attend(
@@ -81,12 +82,9 @@ def attend(
     def capped(score: Tensor, *indices: Tensor) -> Tensor:
         return (score / cap).tanh() * cap
 
-    mask = BlockMask((q.shape[0], q.shape[0]), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
-    q, k, v = (x.transpose(0, 1)[None] for x in (q, k, v))
-    y = flex_attention(
-        q, k, v, capped if cap else None, mask, scale, enable_gqa=True, kernel_options={"BACKEND": "TRITON"}
-    )
-    return y[0].transpose(0, 1)
+    mask = BlockMask((q.shape[2], q.shape[2]), *tables, BLOCK_SIZE=(BLOCK, BLOCK), mask_mod=sees)
+    options = {"BACKEND": "TRITON"}  # never its decoding kernel, which has no backward pass
+    return flex_attention(q, k, v, capped if cap else None, mask, scale, enable_gqa=True, kernel_options=options)
 
 
 @cache

@@ -51,7 +51,7 @@ def generate(
 
 @contextmanager
 def decompressed(model: nn.Module) -> Iterator[None]:
-    """Dense layers with their adapters merged in, if memory is plentiful: otherwise each token decompresses them all."""
+    """Dense layers with their adapters merged in, if memory is plentiful. Else each token decompresses them all."""
     like = model.get_input_embeddings().weight
     layers = [
         (parent, name, Projection.of(module, torch.Generator()))

@@ -15,8 +15,9 @@ from transformers.pytorch_utils import Conv1D
 from qlora_kit.errors import UserError
 from qlora_kit.model.base import Base
 from qlora_kit.model.checkpoint import Checkpoint
-from qlora_kit.model.device import release_memory, trim_heap
+from qlora_kit.model.device import release_memory
 from qlora_kit.model.formats import Bnb4bit, CompressedTensors
+from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.linear import CompressedLinear
 from qlora_kit.model.quantizing import quantize
 from qlora_kit.model.sharding import ShardedLinear
@@ -101,11 +102,10 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
             raise
         raise UserError(f"The tensors of '{base.repo.name}' don't have the shapes that its config gives.") from None
     mesh = init_device_mesh(base.device.type, (torch.distributed.get_world_size(),)) if sharded else None
-    for done, name in enumerate(tqdm(keys, "Loading", unit=" layers", delay=2, disable=None, leave=False)):
-        layer = _compressed(model.get_submodule(name), keys[name], base)
-        model.set_submodule(name, ShardedLinear(layer, mesh) if sharded else layer)
-        if done % 4 == 0:
-            trim_heap()
+    with reusing_memory(base.device):
+        for name in tqdm(keys, "Loading", unit=" layers", delay=2, disable=None, leave=False):
+            layer = _compressed(model.get_submodule(name), keys[name], base)
+            model.set_submodule(name, ShardedLinear(layer, mesh) if sharded else layer)
     model.is_loaded_in_4bit = any(isinstance(module, Linear4bit) for module in model.modules())  # PEFT reads this
     return model, report
 

@@ -75,7 +75,7 @@ class StockPath:
             yield
 
     def _recompute_layers(self, stack: ExitStack, thrift: Thrift) -> None:
-        for index, layer in enumerate(list(self.layers)):
+        for index, layer in enumerate(list(self.layers)[: thrift.layers]):
             replace_module(stack, self.layers, str(index), StandIn(layer, partial(thrift.run, index, layer)))
 
 

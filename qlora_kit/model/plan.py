@@ -23,10 +23,11 @@ SLICE = {"cpu": 512, "cuda": 2048}
 
 
 class Plan:
-    def __init__(self, footprint: Footprint, budget: int, packable: float, share: bool = True, ceiling: float = np.inf):
+    def __init__(self, footprint: Footprint, budget: int, packable: float, share: bool = True):
         """`budget` is the bytes that a pass may take. An example longer than `packable` goes alone."""
         self.footprint, self.packable, self.share = footprint, packable, share
-        self.kind, self.ceiling = footprint.device.type, ceiling
+        self.kind = footprint.device.type
+        self.most_needed = 0  # by any pass so far
         self.slowdown = np.array([*(1 + 0.4 * n / footprint.layers for n in range(footprint.layers + 1)), 1.8, np.inf])
         self.set_budget(budget)
 
@@ -48,7 +49,7 @@ class Plan:
 
     def _thrift(self, level: int, rows: int) -> Thrift:
         layers = self.footprint.layers
-        return Thrift(min(level, layers), 0 if level <= layers else -(-rows // SLICE[self.kind]), self.ceiling)
+        return Thrift(min(level, layers), 0 if level <= layers else -(-rows // SLICE[self.kind]))
 
     def cost(self, rows: np.ndarray) -> np.ndarray:
         overhead = OVERHEAD[self.kind] * (1 + (rows / AMPLE[self.kind]) ** 2)
@@ -67,6 +68,7 @@ class Plan:
     def attempt(self, pack: Pack, compute: Callable[[Pack, Thrift], T]) -> T | None:
         """None if memory ran out. The budget is then below what the pack was thought to need, for good."""
         thrift = self.thrift(len(pack))
+        self.most_needed = max(self.most_needed, self.footprint.bytes(len(pack), thrift, len(pack.rows)))
         try:
             return compute(pack, thrift)
         except (RuntimeError, MemoryError) as error:

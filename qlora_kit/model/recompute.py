@@ -1,23 +1,19 @@
 """The ways to trade time for memory. None of them changes the result."""
 
-import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qlora_kit.model.device import trim_heap, used_memory
-
 
 @dataclass(frozen=True)
 class Thrift:
     layers: int = 0  # how many layers keep only their input, and run again in the backward pass
     slices: int = 0  # that the MLP runs in
-    ceiling: float = field(default=math.inf, compare=False, repr=False)  # resident bytes past which the heap is trimmed
 
     @property
     def lean(self) -> bool:
@@ -26,16 +22,10 @@ class Thrift:
 
     def run(self, index: int, layer: Callable[..., Any], x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """The first layers are the ones recomputed: by their turn, the later ones have freed their memory."""
-
-        def call(x: Tensor) -> Any:
-            if self.ceiling < math.inf and used_memory(x.device) > self.ceiling:
-                trim_heap()
-            return layer(x, *args, **kwargs)
-
         if index >= self.layers or not torch.is_grad_enabled():
-            return call(x)
+            return layer(x, *args, **kwargs)
         with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.lean and x.is_cuda else nullcontext():
-            return checkpoint(call, x, use_reentrant=False)
+            return checkpoint(lambda x: layer(x, *args, **kwargs), x, use_reentrant=False)
 
     def rowwise(self, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
         """A function that treats each row alone, and so can run in slices that each keep only their inputs."""

@@ -1,4 +1,4 @@
-"""Pack -> log-probabilities of the wanted tokens. Training, validation, scoring and comparison all come through here."""
+"""Pack -> log-probabilities of the wanted tokens. Training, validation, scoring and comparison all use it."""
 
 import numpy as np
 import torch

@@ -54,10 +54,9 @@ class Inspection:
         corpus, blocks = self.job.train, ["Learned tokens stand between ⟦ and ⟧."]
         for index in np.unique(np.linspace(0, len(corpus) - 1, SHOWN).astype(int)):
             for example in corpus.examples([index]):
-                title = "--- {}, row {}".format(*corpus.where(index))
-                blocks.append(
-                    f"{title}: {len(example.ids):,} tokens, {len(example.targets):,} learned\n{self._marked(example, colour)}"
-                )
+                file, row = corpus.where(index)
+                title = f"--- {file}, row {row}: {len(example.ids):,} tokens, {len(example.targets):,} learned"
+                blocks.append(f"{title}\n{self._marked(example, colour)}")
         blocks.append(table([(name, _shown(value)) for name, value in self.statistics().items()]))
         if self.job.left_out:
             blocks.append("\n".join("{file}, row {row}: {reason}".format(**row) for row in self.job.left_out[:5]))

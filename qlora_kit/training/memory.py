@@ -68,7 +68,9 @@ class Memory:
         neighbours = ranks if self.device.type == "cpu" else 1
         self.limit = int(train.memory_limit or held + 0.95 * free_memory(self.device) / neighbours)
         self.parts = {
-            "quantized weights": quantized // (ranks if train.shard_base else 1),
+            "quantized weights": int(
+                quantized * (0.97 / ranks + 0.03 if train.shard_base else 1)
+            ),  # constants stay whole
             "embeddings, head and other unquantized weights": plain,
             "adapters and their gradients": 8 * job.trainable,
             "optimizer": (2 if train.optimizer.endswith("8bit") else 8) * job.trainable,
@@ -79,10 +81,13 @@ class Memory:
         job = self.job
         footprint = Footprint.of(job.base, path, job.config.lora.r, bool(job.chat.new_ids))
         budget = (self.limit - sum(self.parts.values())) / SLACK[self.device.type]
-        # On CPU nothing fails at the limit. Freed memory is handed back once half of the margin is used up.
-        margin = LIBRARIES["cpu"] + (SLACK["cpu"] - 1) * budget
-        ceiling = self.limit - margin / 2 if self.device.type == "cpu" else float("inf")
-        return Plan(footprint, int(budget), packable, not job.config.lora.dropout, ceiling)
+        self.latest = Plan(footprint, int(budget), packable, share=not job.config.lora.dropout)
+        return self.latest
+
+    def ceiling(self) -> float:
+        """On CPU nothing fails at the limit, so the process is held to what was planned, and short of the limit."""
+        planned = sum(self.parts.values()) + SLACK["cpu"] * self.latest.most_needed
+        return min(1.01 * planned - self.latest.footprint.weight / 2, self.limit - LIBRARIES["cpu"] / 2)
 
     def expected_plan(self) -> Plan:
         """Only the probe knows the path, and it needs the weights."""

@@ -92,9 +92,7 @@ class Wandb:
             mode = wandb.setup().settings.mode
             if mode == "online" and not wandb.login(prompt=False, verify=False):
                 mode = "offline"
-                say(
-                    f"W&B has no login, so it logs offline. Upload later: wandb login && wandb sync {folder}/wandb/offline-*"
-                )
+                say(f"W&B has no login, so it logs offline. Upload later with: wandb sync {folder}/wandb/offline-*")
             self.run = wandb.init(
                 **config.wandb.model_dump(),
                 id=run_id,

@@ -15,8 +15,9 @@ from qlora_kit.console import say
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded, Stored
 from qlora_kit.model.adapter import load_adapter, new_adapter, removed_afterwards, save_adapter
-from qlora_kit.model.device import processes, release_memory, reusing_memory
+from qlora_kit.model.device import processes, release_memory
 from qlora_kit.model.graphs import LARGEST, Graphs
+from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.loading import load_model
 from qlora_kit.model.probe import TEXT, choose_path, repays_compiling
 from qlora_kit.model.recompute import Thrift
@@ -61,6 +62,7 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
 
         model = loaded.lend(job.base) if loaded else load_model(job.base, sharded=is_sharded)
         stack.enter_context(removed_afterwards(model))
+        stack.enter_context(reusing_memory(ranks.device, memory.ceiling))
         if job.start:
             adapted = load_adapter(model, job.base, job.start, config.lora.dropout)
         else:
@@ -75,14 +77,14 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
             folder.begin(job)
             tracker = Tracker(folder.path, job.config, folder.info["id"], loop.progress.step, job.steps, ranks.device)
             stack.callback(tracker.wandb.finish)
-            with reusing_memory(ranks.device), tracker.bar:
+            with tracker.bar:
                 ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, folder, layout, tracker))
+            release_memory()
             _save_adapter(loop, folder, adapted)
             tracker.plot()
             folder.mark(finished=ending != "interrupted" and ending)
         else:
-            with reusing_memory(ranks.device):
-                ending = loop.run(lambda figures: None, lambda: None)
+            ending = loop.run(lambda figures: None, lambda: None)
         ranks.wait_for_everyone()  # a launcher ends all processes as soon as one exits with an error
         if ending == "interrupted":
             say(f"Saved at step {loop.progress.step:,}. Run the same command again to resume.")
@@ -142,9 +144,7 @@ def _save_adapter(loop: Loop, folder: Folder, adapted: PeftModel) -> None:
     if loop.best is not None:
         step = loop.progress.best_step
         loop.optimizer.weights.data.copy_(loop.best)
-        say(
-            f"Keeping the adapter of step {step:,}, which has the lowest validation loss: {loop.progress.best_loss:.4f}."
-        )
+        say(f"Keeping the adapter of step {step:,}, with the lowest validation loss: {loop.progress.best_loss:.4f}.")
     usage = "This is a PEFT adapter. Load the base in that precision, then call `PeftModel.from_pretrained`."
     with atomic.staged(folder.adapter) as stage:
         save_adapter(adapted, stage)

@@ -1,0 +1,96 @@
+"""`pytest -m gpu` needs a GPU and no network. `pytest -m paging` also takes CUDA managed memory."""
+
+import numpy as np
+import pytest
+import torch
+
+import qlora_kit
+from qlora_kit.model.flex import FlexForest
+from qlora_kit.model.graphs import Graphs
+from qlora_kit.model.recompute import Thrift
+from qlora_kit.packing import build_pack
+from qlora_kit.training.optimizer import Optimizer
+
+import tiny
+from test_cuda_on_cpu import flex_inputs
+from test_kernels import dense_attention
+from test_paths import PATHS, our_gradients, prepared
+from test_runs import interrupted
+from test_training import losses
+
+gpu = pytest.mark.gpu
+
+
+@gpu
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen3", "gemma2", "phi3", "gpt2", "moe"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_gradients_against_stock(family, name, compiled):
+    examples, stock = tiny.forest(longest=200), tiny.stock_tuned(*family(name), device="cuda")
+    tiny.stock_loss(stock, examples)
+    expected, (loaded, scorer) = tiny.gradients(stock), prepared(family(name)[1], compiled=compiled)
+    assert (scorer.fast.name, scorer.fast.compiled) == (PATHS[name], compiled), scorer.rejected
+    for thrift in (Thrift(), Thrift(2, slices=3)):
+        assert tiny.worst_error(our_gradients(loaded, scorer, examples, thrift)[1], expected) < 1e-3
+
+
+@gpu
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (150, 1.5)])
+def test_flex_attention_forward_and_backward(window, cap):
+    for seed in range(3):
+        pack, inputs = flex_inputs(seed, window, "cuda")
+        qkv = [torch.randn(len(pack), heads, 64, device="cuda", requires_grad=True) for heads in (4, 2, 2)]
+        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
+            outputs = FlexForest(inputs)(*qkv, 0.3, window, cap), dense_attention(pack, window, cap)(*qkv)
+        got, expected = (torch.cat([y.detach(), *torch.autograd.grad(y.square().sum(), qkv)], 1) for y in outputs)
+        assert tiny.error(got, expected) < 1e-3
+
+
+@gpu
+def test_graphs_replay_and_nothing_waits_for_the_device(family):
+    loaded, scorer = prepared(family("llama")[1], "auto", compiled=True)
+    flat = Optimizer([p for p in loaded.model.parameters() if p.requires_grad], "adamw", 0).gradient
+    packs, results = [build_pack(tiny.forest(seed, count=4)) for seed in range(4)], []
+    for scorer.graphs in (None, Graphs(flat)):
+        flat.zero_()
+        for index, pack in enumerate(packs):
+            torch.cuda.set_sync_debug_mode("error" if index > 1 else "default")
+            scorer.backward(pack, np.ones(len(pack.rows)), Thrift(), False)
+        torch.cuda.set_sync_debug_mode("default")
+        results.append(flat.clone())
+    assert [recording.is_checked for recording in scorer.graphs.recordings.values()] == [True]
+    assert tiny.error(*results) < 0.02
+
+
+@gpu
+@pytest.mark.parametrize("dtype", ["auto", "float16"])
+@pytest.mark.parametrize("compile_from", [0, float("inf")])
+def test_a_run_in_16_bits_follows_float32(config, monkeypatch, dtype, compile_from):
+    config["train"]["optimizer"] = "adamw"
+    expected = losses(qlora_kit.train(config))
+    monkeypatch.setattr("qlora_kit.model.probe.COMPILE_FROM", compile_from)
+    assert losses(qlora_kit.train(config, f"quantization.compute_dtype={dtype}", restart=True)) == pytest.approx(
+        expected, rel=0.01
+    )
+
+
+@gpu
+def test_real_out_of_memory_is_absorbed(config, tmp_path, capsys):
+    config["model"] = tiny.make_model(tmp_path / "model", intermediate_size=8192, num_hidden_layers=8)
+    config["data"]["train"], config["train"] = tiny.pairs(512), {"batch_size": 256, "optimizer": "adamw", "samples": 0}
+    expected = losses(qlora_kit.train(config))
+    torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
+    try:
+        assert losses(qlora_kit.train(config, restart=True)) == pytest.approx(expected, rel=1e-4)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert "Out of memory" in capsys.readouterr().err
+
+
+@pytest.mark.paging
+@pytest.mark.parametrize("kind", ["paged_adamw_32bit", "paged_adamw_8bit"])
+def test_paged_state_and_resume(config, tmp_path, kind):
+    state = Optimizer([torch.nn.Parameter(torch.ones(3, 5, device="cuda"))], kind, 0).state()
+    assert state["state1"].is_paged and state["state2"].is_paged
+    expected = losses(qlora_kit.train(config, "train.optimizer=adamw", f"output_dir={tmp_path}/plain"))
+    interrupted(config, 3, f"train.optimizer={kind}")
+    assert losses(qlora_kit.train(config, f"train.optimizer={kind}")) == pytest.approx(expected, rel=0.01)

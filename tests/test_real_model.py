@@ -1,0 +1,38 @@
+"""SmolLM2-135M, the base model, which has no chat template."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+from transformers import AutoTokenizer
+
+import qlora_kit
+
+from test_gguf import TEXT, llama_answer, llama_tokens
+
+pytestmark = pytest.mark.hub
+ORDERS = Path(qlora_kit.__file__).parent / "starter/orders.jsonl"
+
+
+def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
+    train = {"batch_size": 2, "max_steps": 24, "learning_rate": 1e-3, "samples": 0}
+    config = {
+        "model": "HuggingFaceTB/SmolLM2-135M",
+        "output_dir": tmp_path / "run",
+        "data": {"train": ORDERS},
+        "train": train,
+    }
+    run = qlora_kit.train(config, "quantization.compute_dtype=float32")
+    order = "Two large lattes to go, please."
+    answer = qlora_kit.chat(run, order, max_new_tokens=60, dtype="float32")
+    assert answer.count("|") == 3 and answer.endswith(("takeaway", "table"))
+    assert qlora_kit.export(run, tmp_path / "merged").kl < 1e-3
+
+    if shutil.which("llama-completion"):
+        path = qlora_kit.export(run, tmp_path / "model.gguf", "gguf", gguf_type="BF16", check=False).path
+        tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
+        assert llama_tokens(path, TEXT, tmp_path) == tokenizer(TEXT).input_ids
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": order}], add_generation_prompt=True, tokenize=False
+        )
+        assert llama_answer(path, prompt) == f"{answer} [end of text]"
