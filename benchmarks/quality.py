@@ -58,9 +58,7 @@ def bits(data: Path, folder: Path, args: argparse.Namespace) -> None:
     for double_quant in (False, True):
         model = quantized("nf4", double_quant)
         weights = sum(module.weight.numel() for module in model.base.linears.values())
-        print(
-            f"double quantization {double_quant}: {8 * stored_size(model.model)[0] / weights - 4:.4f} bits of constants a weight"
-        )
+        print(f"double quantization {double_quant}: constants take {8 * stored_size(model.model)[0] / weights - 4:.4f}")
 
 
 def tuning(data: Path, folder: Path, args: argparse.Namespace) -> None:
@@ -78,7 +76,7 @@ def tuning(data: Path, folder: Path, args: argparse.Namespace) -> None:
         first = first or accuracy
         gap = accuracy - first
         print(
-            f"    accuracy {accuracy.mean:.3f} ± {accuracy.stderr:.3f}; from the first {gap.mean:+.3f} ± {gap.stderr:.3f}",
+            f"    accuracy {accuracy.mean:.3f} ± {accuracy.stderr:.3f}; difference {gap.mean:+.3f} ± {gap.stderr:.3f}",
             flush=True,
         )
 

@@ -90,7 +90,7 @@ def main() -> None:
         ]:
             done = measure(function, *arguments)
             print(
-                f"{name:34}{done.seconds:7.1f} s{done.peak_gib:7.2f} GiB  {f'{done.result:.3g}' if done.result else ''}",
+                f"{name:34}{done.seconds:7.1f} s{done.peak_gib:7.2f} GiB {f'{done.result:.3g}' if done.result else ''}",
                 flush=True,
             )
 

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from qlora_kit.evaluation.results import Evaluation
     from qlora_kit.exporting.exporter import Export
     from qlora_kit.loaded import Loaded, Stored
-    from qlora_kit.training.folder import Run
     from qlora_kit.training.inspection import Inspection
     from qlora_kit.training.memory import MemoryReport
+    from qlora_kit.training.run import Run
 
     Model = str | os.PathLike[str] | Loaded  # a run, an adapter, a model folder or a hub id
 
@@ -94,7 +94,7 @@ def eval(
     **loading: Any,
 ) -> Evaluation:
     """Score a model on files and on lm-evaluation-harness tasks; and if it has an adapter, its base too."""
-    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else list(map(os.fspath, tasks))
+    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else [os.fspath(t) for t in tasks]
     _check_reading(limit, columns)
     _at_least("shots", shots, 0)
     with _quiet():

@@ -71,12 +71,13 @@ class Source(Section):
     subset: str | None = None
     split: str = "train"
     revision: str | None = None
-    rows: Any = Field(None, exclude=True, repr=False)  # a list of dicts or a Dataset, passed in Python
+    rows: Any = Field(default=None, exclude=True, repr=False)  # a list of dicts or a Dataset, passed in Python
 
 
 def _sources(value: Any, info: ValidationInfo) -> Any:
     items = list(value) if isinstance(value, list | tuple) else [value]
-    is_rows = isinstance(value, list) and value and isinstance(value[0], dict) and "path" not in value[0]
+    first = items[0] if items and isinstance(value, list) else None
+    is_rows = isinstance(first, dict) and not first.keys() <= Source.model_fields.keys()
     if hasattr(value, "column_names") or (is_rows and not (info.context or {}).get("from_file")):
         return [{"path": "<rows>", "rows": value}]
     return [{"path": str(item)} if isinstance(item, str | Path) else item for item in items]

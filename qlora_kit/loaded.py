@@ -57,8 +57,9 @@ class Stored:
             if not base:
                 raise UserError(f"The adapter '{name}' doesn't name its base model in adapter_config.json.")
             origin, settings = find_repo(base, revision, trust_remote_code), record.quantization if record else settings
+        trained_in = record.quantization.compute_dtype if adapter and record else None
         changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
-        found = Base(origin, Quantization.model_validate(settings.model_dump() | changes), device)
+        found = Base(origin, Quantization.model_validate(settings.model_dump() | changes), device, trained_in)
         if adapter and record and found.fingerprint != record.fingerprint:
             raise UserError(f"The base model {record.base} has changed since '{name}' was trained on it. Restore it.")
         chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
@@ -75,9 +76,9 @@ class Stored:
 
     def on(self, device: str, dtype: str) -> "Stored":
         settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})
-        return Stored(
-            Base(self.base.repo, settings, torch.device(device)), self.chat, self.adapter, self.record, self.run
-        )
+        trained_in = self.record.quantization.compute_dtype if self.record else None
+        base = Base(self.base.repo, settings, torch.device(device), trained_in)
+        return Stored(base, self.chat, self.adapter, self.record, self.run)
 
     def load(self, fp8_kernels: bool = False) -> "Loaded":
         if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):

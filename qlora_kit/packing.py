@@ -11,7 +11,7 @@ tokens share those nodes. For the examples `a b c`, `a b d` and `e f`:
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 
@@ -86,9 +86,10 @@ def build_pack(examples: Sequence[Example], share: bool = True) -> Pack:
 
 def padded(pack: Pack, rows: int, pairs: int) -> Pack:
     """The pack at a fixed size. Each added row is a tree of its own, and no example refers to an added pair."""
-    per_row = {name: np.pad(getattr(pack, name), (0, rows - len(pack))) for name in ("tokens", "positions", "seeds")}
-    per_pair = {name: np.pad(getattr(pack, name), (0, pairs - len(pack.rows))) for name in ("rows", "wanted")}
-    return replace(pack, subtree_end=np.append(pack.subtree_end, np.arange(len(pack), rows) + 1), **per_row, **per_pair)
+    tokens, positions, seeds = (np.pad(x, (0, rows - len(x))) for x in (pack.tokens, pack.positions, pack.seeds))
+    ends = np.append(pack.subtree_end, np.arange(len(pack), rows) + 1)
+    scored, wanted = (np.pad(x, (0, pairs - len(x))) for x in (pack.rows, pack.wanted))
+    return Pack(pack.examples, tokens, positions, ends, seeds, scored, wanted, pack.pair)
 
 
 def split(examples: Sequence[Example], cost: Callable[[np.ndarray], np.ndarray], share: bool = True) -> list[list[int]]:

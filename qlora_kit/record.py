@@ -8,6 +8,7 @@ from pydantic import BaseModel, ValidationError
 from transformers import GenerationConfig
 
 from qlora_kit.config import Column, Data, Quantization
+from qlora_kit.console import say
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
@@ -94,5 +95,7 @@ def find_adapter(name: str, trust_remote_code: bool = False) -> Repo:
     if (folder / "run.json").is_file():
         if not (folder / "adapter").is_dir():
             raise UserError(f"The run in {name} has no adapter yet. Run its training command again to finish it.")
+        if not Repo(str(folder.resolve())).json("run.json").get("finished"):
+            say(f"The run in {name} is not finished. This is its adapter from when it was last stopped.")
         name = str(folder / "adapter")
     return find_repo(name, None, trust_remote_code)

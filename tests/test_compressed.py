@@ -51,6 +51,12 @@ def test_every_gradient_matches_the_dense_twins(original, tmp_path, scheme):
     assert 8 * sizes["none"][0] / weights == pytest.approx(4.3 if "4" in scheme else 8.1, abs=0.25)
 
 
+def test_dequantizing_to_16_bits_leaves_rope_exact(original, tmp_path):
+    checkpoint = compress(original, tmp_path / "checkpoint", {"FP8": ["Linear"]})
+    model = qlora_kit.load(checkpoint, quantization="dequantize", dtype="float16").model
+    assert (model.dtype, model.model.rotary_emb.inv_freq.dtype) == (torch.float16, torch.float32)
+
+
 def test_a_mix_of_schemes(original, tmp_path):
     checkpoint = compress(
         original, tmp_path / "checkpoint", {"FP8_DYNAMIC": ["re:.*self_attn.*proj"], "W4A16": ["re:.*mlp.*proj"]}

@@ -79,5 +79,7 @@ def test_the_starter_is_the_shipped_config(tmp_path):
 
 
 def test_the_manual_lists_exactly_the_keys():
-    listed = re.findall(r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE)
-    assert sorted(listed) == sorted({*keys(), *keys(Source)})
+    listed = re.findall(
+        r"^\| `([\w.]+)` \|", (ROOT / "docs/configuration.md").read_text().partition("## Coming from")[0], re.MULTILINE
+    )
+    assert sorted(listed) == sorted([*keys(), *keys(Source)])

@@ -1,21 +1,32 @@
 """All of the CUDA path that can be checked without a GPU. test_gpu.py has the rest."""
 
 import shutil
+from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from torch._dynamo.testing import CompileCounter
 from torch._subclasses import FakeTensorMode
+from transformers import LlamaConfig
 
+from qlora_kit.config import Quantization
+from qlora_kit.hub import Repo
 from qlora_kit.model import flex, graphs
+from qlora_kit.model.base import Base
+from qlora_kit.model.footprint import Footprint
+from qlora_kit.model.head import chunk_rows
 from qlora_kit.model.paths import FusedPath
 from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import build_pack, padded
+from qlora_kit.model.scorer import Scorer
+from qlora_kit.packing import Example, build_pack, padded
 from qlora_kit.training import optimizer
 
 import tiny
 from test_kernels import dense_attention
+from test_memory import LiveBytes
 from test_paths import our_gradients, prepared
 
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on CPU")
@@ -77,9 +88,47 @@ def test_flex_attention_traces_once_for_cuda(monkeypatch):
 def test_a_pass_never_reads_a_value_back(family, thrift):
     """Fake tensors have no values, so anything that would wait for the device raises."""
     loaded, scorer = prepared(family("qwen3")[1], "bfloat16")
+    for module in loaded.model.modules():
+        if hasattr(module, "quant_state"):  # older fake tensors don't mix with bitsandbytes' subclass
+            module.weight = torch.nn.Parameter(module.weight.data, False)
+            module.weight.quant_state = module.quant_state
     pack = build_pack(tiny.forest())
     with FakeTensorMode(allow_non_fake_inputs=True):
         assert scorer.backward(pack, np.ones(len(pack.rows)), thrift, False).shape == pack.rows.shape
+
+
+class FlexShapes(torch.autograd.Function):
+    """Keeps and makes the tensors that FlexAttention does."""
+
+    @staticmethod
+    def forward(ctx, q, k, v, *_):
+        ctx.save_for_backward(q, k, v, y := torch.empty_like(q))
+        return y
+
+    @staticmethod
+    def backward(ctx, dy):
+        return *map(torch.empty_like, ctx.saved_tensors[:3]), None, None, None
+
+
+@pytest.mark.parametrize(("rows", "thrift"), [(16384, Thrift()), (4096, Thrift(20)), (80_000, Thrift(32, 40))], ids=str)
+def test_the_plan_covers_an_8b_models_tensors(tmp_path, monkeypatch, rows, thrift):
+    """On the meta device, which has shapes and no data. There nothing is offloaded, and no weight is decompressed."""
+    shape = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "num_key_value_heads": 8}
+    LlamaConfig(vocab_size=128256, **shape).save_pretrained(tmp_path)
+    base = Base(Repo(str(tmp_path)), Quantization(), torch.device("cuda"))
+    footprint = replace(Footprint.of(base, "fused", 16), weight=0)
+    with torch.device("meta"):
+        model = get_peft_model(base.skeleton.bfloat16(), LoraConfig(r=16, target_modules="all-linear")).base_model.model
+    for parameter in model.parameters():
+        parameter.grad = torch.empty_like(parameter) if parameter.requires_grad else None
+    monkeypatch.setattr(FusedPath, "_attention", lambda *_: FlexShapes.apply)
+    monkeypatch.setattr("qlora_kit.model.head.chunk_rows", lambda n, _, lean: chunk_rows(n, base.device, lean))
+    path, pack = FusedPath(model), build_pack([Example(np.ones(rows + 1, np.int32), np.arange(rows + 1) > 0)])
+    monkeypatch.setattr(path, "blocks", path.blocks[:4] if thrift.lean else path.blocks)  # all hold the same
+    with LiveBytes() as counted:
+        Scorer(path, path).backward(pack, np.ones(rows), thrift, False)
+    offloaded = 3 * rows * footprint.hidden * thrift.lean
+    assert 0.97 < footprint.bytes(rows, thrift) / (counted.peak - offloaded) < 1.3
 
 
 def replay_by_running_again(self, inputs, compute):
@@ -93,7 +142,6 @@ def with_graphs(family, monkeypatch, sees_the_forest):
     flat = optimizer.Optimizer([p for p in loaded.model.parameters() if p.requires_grad], "adamw", 0).gradient
     monkeypatch.setattr(graphs.Graphs, "_record", replay_by_running_again)
     if sees_the_forest:  # as FlexAttention does: through its inputs. Tiles are made from the recorded pack.
-        from types import SimpleNamespace
 
         def attention(self, pack, inputs):
             forest = type("Forest", (SimpleNamespace,), {"__len__": lambda _: len(inputs["ends"])})

@@ -9,7 +9,7 @@ import sys
 import pytest
 
 import qlora_kit
-from qlora_kit.training.folder import Run
+from qlora_kit.training.run import Run
 
 import kill_trial
 import tiny

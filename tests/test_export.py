@@ -51,7 +51,8 @@ def test_it_stands_alone_with_its_template_and_every_stop_token(config, tmp_path
     shutil.rmtree(model)
     script = """
 import sys, transformers
-model, tokenizer = (auto.from_pretrained(".") for auto in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer))
+model = transformers.AutoModelForCausalLM.from_pretrained(".")
+tokenizer = transformers.AutoTokenizer.from_pretrained(".")
 print([model.generation_config.eos_token_id, model.generation_config.top_p, str(model.dtype), tokenizer.chat_template])
 assert "qlora_kit" not in sys.modules
 """
@@ -77,6 +78,21 @@ def test_added_tokens_are_trained_saved_merged_and_reloaded(config, family, tmp_
         assert [qlora_kit.chat(model, prompt) for prompt in ("red", "blue")] == [tokens[0], tokens[-1]]
     exported = read(tmp_path / "out")
     assert (exported.lm_head.weight is exported.model.embed_tokens.weight) == (name == "tied")
+
+
+def test_a_float32_base_trained_in_bfloat16_keeps_its_4_bit_codes(config, tmp_path):
+    model = read(config["model"])
+    for parameter in model.parameters():
+        parameter.data *= 1 + 0.01 * torch.randn_like(parameter)
+    model.save_pretrained(tmp_path / "model")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "model")
+    run = qlora_kit.train(config, f"model={tmp_path / 'model'}", "quantization.compute_dtype=bfloat16")
+    codes = [
+        qlora_kit.load(run, dtype=dtype).model.model.layers[0].mlp.up_proj.weight.data
+        for dtype in ("bfloat16", "float32")
+    ]
+    assert torch.equal(*codes)
+    assert qlora_kit.export(run, tmp_path / "out").kl < 1e-3
 
 
 def test_another_trainers_adapter(family, tmp_path):

@@ -45,8 +45,8 @@ def chat_format(path, folder):
     """The models' own tokenizers aren't at hand, so the tags that a template spells become special tokens."""
     text, tokenizer = path.read_text(), tiny.make_tokenizer(path.read_text(), eos="</s>")
     tags = re.findall(
-        r"<[|｜][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant)>", text
-    )  # noqa: RUF001
+        r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant)>", text
+    )
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(tags))})
     tokenizer.save_pretrained(folder)
     return ChatFormat(Repo(str(folder)))

@@ -35,7 +35,8 @@ class PackedLM(LM):
         for index, ids in enumerate(encode(self.model, [request.args[0] for request in requests])):
             for window in get_rolling_token_windows(ids, opening_token(self.model), self.window, 1):
                 owners.append(index)
-                examples.append(continuation(*make_disjoint_window(window), self.window))
+                context, ending = make_disjoint_window(window)
+                examples.append(continuation(context, ending, self.window))
         sums = [logprobs.sum(dtype=float) for logprobs, _ in score(self.model, examples)]
         return np.bincount(owners, sums, len(requests)).tolist()
 

@@ -27,8 +27,8 @@ def file_task(
     path: str, model: Stored, shots: int, limit: int | None, columns: Mapping[Any, str], system: str | None
 ) -> Task:
     """All of the file is checked here, before any weights load."""
-    first = _first_row(path, columns)
-    if not columns and ({"query", "choices"} <= first.keys() or {"context", "continuation"} <= first.keys()):
+    headers = set(map(column_name, _headers(path, columns)))
+    if not columns and ({"query", "choices"} <= headers or {"context", "continuation"} <= headers):
         parts = open_source(Source(path=path), {})
         return Choices([question for part in parts for question in _questions(part)], shots, limit)
     if shots:
@@ -38,34 +38,29 @@ def file_task(
 
 def read_corpus(path: str, model: Stored, limit: int | None, columns: Mapping[Any, str], system: str | None) -> Corpus:
     """The file as training would read it, with the run's own column names and system prompt unless others are given."""
-    if model.record and not columns and _first_row(path, model.record.columns, must_fit=True):
-        columns = model.record.columns
+    own = model.record.columns if model.record else {}
+    columns = columns or (own if _shape(path, own) else {})
     data = Data(train=[Source(path=path)], columns=dict(columns), system=model.system if system is None else system)
-    is_text = "text" in _shape(_first_row(path, columns), columns)
-    corpus = read_sources(data.train, data, model.chat, min(model.base.context, TEXT_WINDOW if is_text else 2**31))
+    window = min(model.base.context, TEXT_WINDOW) if "text" in _shape(path, columns) else model.base.context
+    corpus = read_sources(data.train, data, model.chat, window)
     if corpus.left_out:
-        say(
-            "{count} rows are left out, such as {file}, row {row}: {reason}.".format(
-                count=len(corpus.left_out), **corpus.left_out[0]
-            )
-        )
+        example = "{file}, row {row}: {reason}".format(**corpus.left_out[0])
+        say(f"{len(corpus.left_out):,} rows are left out, such as {example}.")
     corpus.items = corpus.items[:limit]
     return corpus
 
 
-def _first_row(path: str, columns: Mapping[Any, str], must_fit: bool = False) -> dict[str, Any]:
-    """Empty if it can't be read. Reading the whole file then gives the reason."""
-    with suppress(UserError, StopIteration, AttributeError):
-        row = {
-            column_name(key): value for key, value in next(open_source(Source(path=path), columns)[0].rows())[1].items()
-        }
-        return row if not must_fit or _shape(row, columns) else {}
-    return {}
-
-
-def _shape(row: dict[str, Any], columns: Mapping[Any, str]) -> dict[str, str]:
+def _headers(path: str, columns: Mapping[Any, str]) -> list[str]:
+    """None if the first row can't be read. Reading the whole file then gives the reason."""
     with suppress(UserError):
-        return find_shape(row, columns)
+        _, row = next(open_source(Source(path=path), columns)[0].rows(), (None, None))
+        return list(row) if isinstance(row, dict) else []
+    return []
+
+
+def _shape(path: str, columns: Mapping[Any, str]) -> dict[str, str]:
+    with suppress(UserError):
+        return find_shape(_headers(path, columns), columns)
     return {}
 
 
@@ -100,7 +95,8 @@ class Choices:
 
     def __call__(self, model: Loaded) -> TaskResult:
         pairs = [(self.opening + query, f" {choice}") for query, choices, _ in self.questions for choice in choices]
-        scores, examples = iter(loglikelihoods(model, pairs)), []
+        scores = iter(loglikelihoods(model, pairs))
+        examples: list[dict[str, Any]] = []
         for row, (_, choices, gold) in enumerate(self.questions, self.shots + 1):
             sums, is_greedy = zip(*islice(scores, len(choices)), strict=True)
             picks = np.argmax(sums), np.argmax(np.divide(sums, [len(choice) for choice in choices]))

@@ -77,9 +77,9 @@ def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     return part.get(key, [part]) if part else []
 
 
-def _step(step: dict[str, Any]) -> str | None:
+def _step(step: dict[str, Any]) -> str:
     if step["type"] == "ByteLevel" and not step["add_prefix_space"]:
         return "bytes and words" if step.get("use_regex", True) else "bytes"
     if step["type"] == "Digits" and step["individual_digits"]:
         return "digits"
-    return step["pattern"].get("Regex") if step["type"] == "Split" else None
+    return step["pattern"].get("Regex", "") if step["type"] == "Split" else step["type"]

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Stored
 from qlora_kit.model.adapter import read_config, read_weights, trained_ids, with_new_rows
+from qlora_kit.model.base import decoder_layers
 from qlora_kit.model.loading import LEGACY_BUFFERS
 from qlora_kit.model.quantizing import quantize
 
@@ -42,7 +43,11 @@ class Merged:
                     f"Can't merge the adapter's {name}: it is no plain LoRA weight of a tensor in the base."
                 )
             self.adapters.setdefault(found[1], {})[found[2].removesuffix(".weight").rpartition("_")[2]] = tensor.float()
-        if self.rounds and (unplaced := [name for name in self.base.linears if not self.base.key(f"{name}.weight")]):
+        stack = decoder_layers(self.base.skeleton)[0]
+        unplaced = [
+            name for name in self.base.linears if name.startswith(stack) and not self.base.key(f"{name}.weight")
+        ]
+        if self.rounds and unplaced:
             raise UserError(f"Can't find the checkpoint's tensor for {unplaced[0]}. Export with --onto original.")
 
     def _is_tied_head(self, layer: str) -> bool:

@@ -32,19 +32,28 @@ def targeted_layers(base: Base, wanted: Sequence[str]) -> dict[str, nn.Module]:
     chosen = []
     for word in wanted:
         if word == "all-linear":
-            is_mamba = base.text_config.model_type in MAMBA_MODELS
-            chosen += [name for name in inside if not (is_mamba and name.endswith(".out_proj"))]
+            chosen += [name for name in inside if name.rpartition(".")[2] not in _unadaptable(base)]
         elif matches := [name for name in choices if f".{name}".endswith(f".{word}")]:
             chosen += matches
         else:
             known = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in choices))
             raise UserError(f"lora.target_modules: the model has no layer named '{word}'. It has: {known}.")
-    if base.skeleton.config.get_text_config().tie_word_embeddings and any(modules[name] in ends for name in chosen):
+    if not chosen:
+        raise UserError(f"'{base.repo.name}' has no plain linear layers to put adapters on.")
+    if base.text_config.tie_word_embeddings and any(modules[name] in ends for name in chosen):
         raise UserError(
             "lora.target_modules: this model's head and embeddings are one tensor, so an adapter on either could "
             "not be merged. To train the rows of new tokens, list them in data.added_tokens."
         )
     return {name: modules[name] for name in chosen}
+
+
+def _unadaptable(base: Base) -> tuple[str, ...]:
+    if base.text_config.model_type in MAMBA_MODELS:
+        return ("out_proj",)
+    # In an MoE, PEFT takes these names to mean the routed experts' tensors as well.
+    has_experts = any(".experts." in name and p.dim() == 3 for name, p in base.skeleton.named_parameters())
+    return ("gate", "gate_proj", "up_proj", "down_proj", "w1", "w2", "w3") if has_experts else ()
 
 
 def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int], seed: int) -> PeftModel:

@@ -46,7 +46,8 @@ class TiledAttention:
     def _spans(self) -> list[slice]:
         """Tiles end where a branch does, unless that leaves them very short."""
         branches = [*(np.flatnonzero(np.diff(self.pack.positions) != 1) + 1).tolist(), len(self.pack)]
-        spans, start = [], 0
+        spans: list[slice] = []
+        start = 0
         for end in branches:
             if end - start >= self.size // 2 or end == len(self.pack):
                 edges = np.linspace(start, end, max(1, round((end - start) / self.size)) + 1).astype(int).tolist()

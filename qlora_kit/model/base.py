@@ -26,10 +26,15 @@ def decoder_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
 
 
 class Base:
-    def __init__(self, repo: Repo, quantization: Quantization, device: torch.device):
+    def __init__(self, repo: Repo, quantization: Quantization, device: torch.device, trained_in: str | None = None):
+        """`trained_in` is the compute dtype of the run that this base is loaded for, if that is over."""
         self.repo, self.device = repo, device
+        if not repo.file("config.json"):
+            raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
         self.format = find_format(repo.json("config.json"))
         self.dtype = compute_dtype(quantization.compute_dtype, device)
+        # Weights are rounded to this before they are quantized, so it decides some of their 4-bit codes.
+        self.rounded_to = getattr(torch, trained_in) if trained_in else self.dtype
         kind = quantization.type
         if kind == "auto":
             kind = "none" if self.format.companions else "nf4"
@@ -65,7 +70,7 @@ class Base:
     @cached_property
     def linears(self) -> dict[str, nn.Module]:
         """The skeleton's layers that 4-bit loading quantizes."""
-        skipped = get_keys_to_not_convert(self.skeleton)
+        skipped = [*get_keys_to_not_convert(self.skeleton), "dt_proj"]  # Mamba reads that weight directly
         return {
             name: module
             for name, module in self.skeleton.named_modules()

@@ -26,6 +26,7 @@ class Format:
     """Plain floating-point weights, and the base of the other formats."""
 
     name = "16-bit"
+    has_dequantize_mode = False  # in transformers
     companions: tuple[str, ...] = ()  # how the names of the tensors that encode a weight start, besides `weight`
 
     def decoder(self, layer: str) -> Decoder:
@@ -75,6 +76,8 @@ class CompressedTensors(Format):
         known = settings.keys() & {"config_groups", "format", "ignore"}
         self.config = QuantizationConfig.model_validate({key: settings[key] for key in known})
         self.schemes = [scheme for scheme in self.config.config_groups.values() if scheme.weights]
+        # transformers misreads a mix of schemes, and some of its releases the older `frozen` status.
+        self.has_dequantize_mode = len(self.schemes) == 1 and settings.get("quantization_status") == "compressed"
         kinds = {("FP" if s.weights.type == "float" else "INT") + str(s.weights.num_bits) for s in self.schemes}
         self.name = " and ".join(sorted(kinds)) or Format.name
 

@@ -70,10 +70,10 @@ def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
 
 class Kernels:
     def __init__(self, compiled: bool = False):
-        self.norm, self.norm_backward, self.rotate, self.swiglu, self.swiglu_backward, self.log_softmax_at = (
-            _compile(function) if compiled else function
-            for function in (norm, norm_backward, rotate, swiglu, swiglu_backward, log_softmax_at)
-        )
+        made = _compile if compiled else lambda function: function
+        self.norm, self.norm_backward = made(norm), made(norm_backward)
+        self.swiglu, self.swiglu_backward = made(swiglu), made(swiglu_backward)
+        self.rotate, self.log_softmax_at = made(rotate), made(log_softmax_at)
 
 
 @cache

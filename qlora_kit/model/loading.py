@@ -31,12 +31,13 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
     is_4bit = base.to_4bit or (base.quantization.type == "none" and isinstance(base.format, Bnb4bit))
     if sharded and not is_4bit:
         raise UserError("train.shard_base shards 4-bit weights. Set quantization.type to nf4.")
-    is_one_scheme = isinstance(base.format, CompressedTensors) and len(base.format.schemes) == 1
+    if getattr(base.text_config, "attn_logit_softcapping", None):
+        options["attn_implementation"] = "eager"  # SDPA silently leaves the cap out
     if fp8_kernels:
         if isinstance(base.format, CompressedTensors):
             options["quantization_config"] = CompressedTensorsConfig(use_optimized_inference=True)
         model, report = base.repo.load(AutoModelForCausalLM, **options)
-    elif base.quantization.type == "dequantize" and is_one_scheme:  # transformers misreads a mix of schemes
+    elif base.quantization.type == "dequantize" and base.format.has_dequantize_mode:
         model, report = _dequantized_by_transformers(base, options)
     else:
         model, report = _streamed(base, options, sharded)
@@ -66,13 +67,14 @@ def _dequantized_by_transformers(base: Base, options: dict[str, Any]) -> tuple[n
     from compressed_tensors.quantization import QuantizationMetadata
 
     mode = CompressedTensorsConfig(dequantize=True)
-    model, report = base.repo.load(AutoModelForCausalLM, quantization_config=mode, **options)
+    # It decodes in the checkpoint's own number format, as `none` does.
+    model, report = base.repo.load(AutoModelForCausalLM, quantization_config=mode, **options | {"dtype": "auto"})
     for module in model.modules():  # some releases leave the layers rounding their inputs
         if hasattr(module, "quantization_scheme"):
             QuantizationMetadata.clear_quantization(module)
-    return model.to(base.dtype), report | {
-        "unexpected_keys": set(report["unexpected_keys"]) & set(base.checkpoint.names)
-    }
+    for parameter in model.parameters():  # not the buffers: RoPE's frequencies must stay in float32
+        parameter.data = parameter.data.to(base.dtype)
+    return model, report | {"unexpected_keys": set(report["unexpected_keys"]) & set(base.checkpoint.names)}
 
 
 class _OnDemand:
@@ -116,7 +118,7 @@ def _compressed(dense: nn.Module, key: str | None, base: Base) -> nn.Module:
         weight = base.checkpoint.dense(key) if key else dense.weight.data
         if weight.shape != dense.weight.shape:
             raise UserError(f"{key} in '{base.repo.name}' doesn't have the shape that its config gives.")
-        weight = (weight.T if isinstance(dense, Conv1D) else weight).to(base.device, base.dtype)
+        weight = (weight.T if isinstance(dense, Conv1D) else weight).to(base.device, base.rounded_to).to(base.dtype)
         packed, state = quantize(weight, base.quantization)
     else:
         layer = str(key).removesuffix(".weight")

@@ -24,8 +24,8 @@ from qlora_kit.model.scorer import Scorer
 from qlora_kit.packing import Example, build_pack
 
 # Of the gradient's relative error, and a quarter of it for the log-probabilities. Two right implementations in
-# bfloat16 differ by several percent; a wrong one is off by about 1.
-TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+# bfloat16 differ by 4% on SmolLM2; a wrong one is off by about 1.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.2}
 TEXT = "The old bridge over the river was closed for a week, so we took the ferry to the market instead."
 COMPILE_FROM = 8e15  # tokens x weights: a million tokens through an 8B model
 

@@ -3,7 +3,6 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
 from datetime import datetime
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,6 @@ import yaml
 
 from qlora_kit import atomic
 from qlora_kit.config import Config
-from qlora_kit.console import printable
 from qlora_kit.errors import UserError
 from qlora_kit.record import FORMAT, check_format
 from qlora_kit.training.job import Job
@@ -25,45 +23,6 @@ FREE = (
     *("model", "revision", "output_dir", "trust_remote_code", "tasks", "wandb.", "data.train", "data.eval"),
     *("train.memory_limit", "train.shard_base", "train.save_every", "train.samples", "train.epochs", "train.max_steps"),
 )
-
-
-@dataclass
-class Run:
-    """What `train` returns. Wherever a model is asked for, it stands for its folder."""
-
-    path: Path
-    samples: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, and the answers of base and tuned
-    evaluation: Any = None
-
-    @property
-    def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
-
-    def __fspath__(self) -> str:
-        return str(self.path)
-
-    def __str__(self) -> str:
-        last = self.metrics[-1]
-        losses = [f"{name} {last[key]:.4f}" for key, name in _LOSSES.items() if last.get(key) is not None]
-        blocks = [
-            *(
-                printable("prompt: {}\nbase:   {}\ntuned:  {}".format(*map(_one_line, sample)))
-                for sample in self.samples
-            ),
-            *([str(self.evaluation)] if self.evaluation else []),
-            f"{', '.join([f'''{last['step']:,} steps''', *losses])}. The adapter is in {self.path / 'adapter'}. Next:\n"
-            f"  qlora-kit chat {self.path}\n"
-            f"  qlora-kit eval {self.path} --tasks YOUR_TEST_FILE\n"
-            f"  qlora-kit export {self.path} exports/{self.path.resolve().name}",
-        ]
-        return "\n\n".join(blocks)
-
-
-def _one_line(text: str) -> str:
-    return text.strip().replace("\n", " ⏎ ")
-
-
-_LOSSES = {"loss": "loss", "eval_loss": "validation loss"}
 
 
 class Folder:
@@ -104,7 +63,8 @@ class Folder:
         try:
             info = json.loads((self.path / "run.json").read_bytes())
             check_format(info, self.path)
-            info["settings"]
+            if missing := {"id", "started", "contents", "settings", "steps", "finished"} - info.keys():
+                raise KeyError(min(missing))
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise UserError(f"{self.path}/run.json is damaged, or another program's ({error!r}).") from None
         metrics = self.path / "metrics.jsonl"

@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from datetime import datetime
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -26,6 +27,8 @@ class Job:
             find_repo(config.model, commit or config.revision, config.trust_remote_code), config.quantization, device
         )
         self.start = find_adapter(config.lora.init_from, config.trust_remote_code) if config.lora.init_from else None
+        if self.start and Path(self.start.name).is_relative_to(Path(config.output_dir).resolve()):
+            raise UserError("lora.init_from lies inside output_dir, where the run would replace it. Set another.")
         has_tokenizer = self.start and self.start.file("tokenizer_config.json")
         tokenizer = self.start if self.start and has_tokenizer else self.base.repo
         self.chat = ChatFormat(tokenizer, data.chat_template, data.template_args, data.added_tokens, today)

@@ -1,5 +1,6 @@
 """One sitting of a run: claim the folder, load, resume if there is a checkpoint, train, and save the adapter."""
 
+import atexit
 from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
@@ -23,11 +24,12 @@ from qlora_kit.model.probe import TEXT, choose_path, repays_compiling
 from qlora_kit.model.recompute import Thrift
 from qlora_kit.record import Record
 from qlora_kit.training.checkpoints import load_checkpoint, save_checkpoint
-from qlora_kit.training.folder import Folder, Run
+from qlora_kit.training.folder import Folder
 from qlora_kit.training.job import Job
 from qlora_kit.training.loop import Loop
 from qlora_kit.training.memory import Memory
 from qlora_kit.training.optimizer import Optimizer
+from qlora_kit.training.run import Run
 from qlora_kit.training.step import Stepper
 from qlora_kit.training.summary import opening_summary, sample_answers
 from qlora_kit.training.tracking import Tracker
@@ -86,6 +88,7 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
         else:
             ending = loop.run(lambda figures: None, lambda: None)
         ranks.wait_for_everyone()  # a launcher ends all processes as soon as one exits with an error
+        atexit.register(ranks.destroy_process_group)  # only now: with a process missing, it could wait for it
         if ending == "interrupted":
             say(f"Saved at step {loop.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
