@@ -157,6 +157,10 @@ def main(folder: Path, name: str) -> None:
         import qlora_kit.model.probe
 
         qlora_kit.model.probe.COMPILE_FROM = 0
+    if library == "kit-packed":  # transformers' decoder layers in place of ours
+        import qlora_kit.model.block
+
+        qlora_kit.model.block.has_block = lambda config: False
     if library.startswith("kit"):
         kit(folder, output, config, setting.split(",") if setting else [])
     else:

@@ -1,3 +1,4 @@
+import gc
 import os
 import tempfile
 from functools import cache
@@ -13,6 +14,10 @@ def pytest_configure(config):
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     os.environ.update(HF_ASSETS_CACHE=scratch.name, HF_DATASETS_CACHE=scratch.name, WANDB_MODE="offline")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # every run collects garbage, and need not walk all that the libraries have imported
 
 
 def pytest_runtest_setup(item):

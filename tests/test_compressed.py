@@ -25,19 +25,20 @@ def original(tmp_path_factory):
     )
 
 
-def check_gradients(checkpoint, twin, tmp_path, modes=("none", "dequantize", "nf4")):
+def check_gradients(checkpoint, twin, tmp_path, examples=None):
+    examples = examples or tiny.forest()
     adapter = tiny.random_adapter(twin, tmp_path / "adapter")
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
     (tmp_path / "adapter/adapter_config.json").write_text(
         json.dumps(settings | {"base_model_name_or_path": str(checkpoint)})
     )
     sizes = {}
-    for mode in modes:
+    for mode in ("none", "dequantize", "nf4"):
         stock = tiny.stock_tuned(twin, adapter, kind="nf4" if mode == "nf4" else "none")
-        tiny.stock_loss(stock, tiny.forest())
+        tiny.stock_loss(stock, examples)
         loaded, scorer = prepared(adapter, quantization=mode)
         assert scorer.fast.name == "fused", scorer.rejected
-        assert tiny.worst_error(our_gradients(loaded, scorer, tiny.forest())[1], tiny.gradients(stock)) < 1e-4, mode
+        assert tiny.worst_error(our_gradients(loaded, scorer, examples)[1], tiny.gradients(stock)) < 1e-4, mode
         sizes[mode] = stored_size(loaded.model)
     return sizes
 

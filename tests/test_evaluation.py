@@ -1,6 +1,7 @@
 import io
 import json
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -10,6 +11,7 @@ from transformers import AutoTokenizer
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.cli import main
+from qlora_kit.evaluation.evaluator import SETS
 
 import tiny
 
@@ -76,6 +78,28 @@ def test_the_same_as_the_harness_own_back_end(tmp_path, kind, shots, bos):
         sums = [example["loglikelihoods"] for example in own.tuned["questions"].examples]
         assert np.abs(np.array(sums) - np.array(wanted)[..., 0]).max() < 1e-3
         assert {name: own.results["questions"][name] for name in scores} == pytest.approx(scores)
+
+
+def test_a_harness_task_by_name_with_the_same_shots_for_all(family, monkeypatch):
+    pytest.importorskip("lm_eval")
+    from qlora_kit.evaluation import harness
+
+    rows = [
+        {"question": q["query"], "choices": {"text": q["choices"], "label": list("ABC")}, "answerKey": "ABC"[q["gold"]]}
+        for q in QUESTIONS[:12]
+    ]
+    splits = datasets.DatasetDict(dict.fromkeys(["train", "validation", "test"], datasets.Dataset.from_list(rows)))
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: splits)
+    manager, asked, score = harness.TaskManager(), [], harness.loglikelihoods
+    assert set(SETS["qlora"]) <= set(manager.all_tasks)
+    monkeypatch.setattr(harness, "TaskManager", lambda **_: manager)
+    monkeypatch.setattr(harness, "loglikelihoods", lambda model, pairs: asked.extend(pairs) or score(model, pairs))
+    report = qlora_kit.eval(family("llama")[1], "arc_easy", shots=2, limit=5).to_json()
+    assert report["results"]["arc_easy"]["n"] == 5 and "acc_norm_stderr" in report["difference"]["arc_easy"]
+    (shots,) = {context.rpartition("Question:")[0] for context, _ in asked}
+    assert shots.count("Question:") == 2
+    with pytest.raises(UserError, match=r"Nearest: .*arc_easy"):
+        qlora_kit.eval(family("llama")[0], "arc_eazy")
 
 
 def test_a_run_is_shown_beside_its_base(config, tmp_path, capsys):

@@ -4,20 +4,33 @@ import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qlora_kit
 
+import tiny
+from compressed import compress, dense_twin
+from test_compressed import check_gradients
 from test_gguf import TEXT, llama_answer, llama_tokens
 
 pytestmark = pytest.mark.hub
+MODEL = "HuggingFaceTB/SmolLM2-135M"
 ORDERS = Path(qlora_kit.__file__).parent / "starter/orders.jsonl"
+
+
+def test_gradients_on_an_fp8_checkpoint_match_its_dense_twins(tmp_path):
+    original = tmp_path / "original"
+    for auto in (AutoModelForCausalLM, AutoTokenizer):
+        auto.from_pretrained(MODEL).save_pretrained(original)
+    checkpoint = compress(original, tmp_path / "checkpoint", {"FP8_DYNAMIC": ["Linear"]})
+    examples = tiny.forest(count=2, longest=10)
+    check_gradients(checkpoint, dense_twin(checkpoint, original, tmp_path / "twin"), tmp_path, examples)
 
 
 def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
     train = {"batch_size": 2, "max_steps": 24, "learning_rate": 1e-3, "samples": 0}
     config = {
-        "model": "HuggingFaceTB/SmolLM2-135M",
+        "model": MODEL,
         "output_dir": tmp_path / "run",
         "data": {"train": ORDERS},
         "train": train,

@@ -15,7 +15,6 @@ from transformers.pytorch_utils import Conv1D
 from qlora_kit.errors import UserError
 from qlora_kit.model.base import Base
 from qlora_kit.model.checkpoint import Checkpoint
-from qlora_kit.model.device import release_memory
 from qlora_kit.model.formats import Bnb4bit, CompressedTensors
 from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.linear import CompressedLinear
@@ -46,7 +45,6 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
             raise UserError(f"The checkpoint '{base.repo.name}' {problem} {names[0]} ({len(names)} in all).")
     model.generation_config = GenerationConfig()  # no repetition penalty or sampling that the user didn't ask for
     model.name_or_path = model.config.name_or_path = base.repo.name
-    release_memory()
     return model.requires_grad_(False).eval()
 
 

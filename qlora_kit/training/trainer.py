@@ -18,7 +18,7 @@ from qlora_kit.loaded import Loaded, Stored
 from qlora_kit.model.adapter import load_adapter, new_adapter, removed_afterwards, save_adapter
 from qlora_kit.model.device import processes, release_memory
 from qlora_kit.model.graphs import LARGEST, Graphs
-from qlora_kit.model.heap import reusing_memory
+from qlora_kit.model.heap import reusing_memory, trim_heap
 from qlora_kit.model.loading import load_model
 from qlora_kit.model.probe import TEXT, choose_path, repays_compiling
 from qlora_kit.model.recompute import Thrift
@@ -72,7 +72,6 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
         layout = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
         loop = _new_loop(job, model, memory, is_sharded)
         _resume(loop, folder, layout)
-        release_memory()
 
         run = Run(folder.path)
         if ranks.is_main_process:
@@ -81,7 +80,7 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
             stack.callback(tracker.wandb.finish)
             with tracker.bar:
                 ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, folder, layout, tracker))
-            release_memory()
+            trim_heap()
             _save_adapter(loop, folder, adapted)
             tracker.plot()
             folder.mark(finished=ending != "interrupted" and ending)
@@ -110,7 +109,7 @@ def _new_loop(job: Job, model: nn.Module, memory: Memory, is_sharded: bool) -> L
     plan = memory.plan(scorer.stock.name if longest > scorer.fast.longest else scorer.fast.name, scorer.fast.longest)
     plan.set_budget(min(gather_object([plan.budget])))
     memory.check(plan)
-    release_memory()
+    trim_heap()
     optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], settings.optimizer, settings.weight_decay)
     if (
         scorer.fast.compiled
