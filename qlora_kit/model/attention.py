@@ -29,6 +29,9 @@ class Tile:
     keys: slice | Tensor
     bias: Tensor  # [rows, 1, n]: 0 or -inf for the last n keys; all rows see the keys before those
 
+    def seen(self, x: Tensor) -> Tensor:
+        return x[:, self.keys] if isinstance(self.keys, slice) else x.index_select(1, self.keys)
+
 
 class TiledAttention:
     def __init__(self, pack: Pack, device: torch.device):
@@ -139,8 +142,9 @@ class _Attend(torch.autograd.Function):
         ctx.save_for_backward(q, k, v)
         y = q.new_empty(len(q), k.shape[1], q.shape[1] // k.shape[1], v.shape[2])
         q, k, v = (_by_key_head(x, k.shape[1], kernel.dtype) for x in (q, k, v))
+        k, v = k[:, :, 0], v[:, :, 0]
         for t in tiles:
-            part = kernel.forward(q[:, t.rows].flatten(1, 2), k[:, t.keys, 0], v[:, t.keys, 0], t.bias)
+            part = kernel.forward(q[:, t.rows].flatten(1, 2), t.seen(k), t.seen(v), t.bias)
             y[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
         return y.flatten(1, 2)
 
@@ -153,7 +157,7 @@ class _Attend(torch.autograd.Function):
         dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
         for t in ctx.tiles:
             rows = (x[:, t.rows].flatten(1, 2) for x in (dy, q))
-            part, *by_key = ctx.kernel.backward(*rows, k[:, t.keys], v[:, t.keys], t.bias)
+            part, *by_key = ctx.kernel.backward(*rows, t.seen(k), t.seen(v), t.bias)
             dq[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
             for total, addend in zip((dk, dv), by_key, strict=True):
                 if isinstance(t.keys, slice):

@@ -17,7 +17,7 @@ from qlora_kit.model.linear import CompressedLinear
 
 def chunk_rows(vocabulary: int, device: torch.device, lean: bool) -> int:
     """Enough rows that the product with the head's weights is not bound by reading them."""
-    return max(16, 2 ** ((27 if device.type == "cuda" else 24) - 2 * lean) // vocabulary)
+    return max(16, 2 ** (27 - 2 * lean if device.type == "cuda" else 25 - 3 * lean) // vocabulary)
 
 
 def divergence(p: Tensor, q: Tensor) -> Tensor:

@@ -100,6 +100,10 @@ def _stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
 
 
+def _scaled(matrices: Sequence[Tensor], scales: list[float], dtype: torch.dtype) -> Tensor:
+    return _stacked(torch._foreach_mul(matrices, scales), 0).to(dtype)
+
+
 class _Project(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Sequence[Projection], row_keys: Tensor | None, *adapters: Tensor) -> Any:
@@ -109,16 +113,15 @@ class _Project(torch.autograd.Function):
         low, lows = None, []
         if adapters:
             dropped = x if row_keys is None else x * group[0].kept(row_keys)
-            low = dropped @ _stacked(adapters[::2], 0).to(x.dtype).T
-            lows = list(zip(low.split(ctx.ranks, 1), ctx.scales, strict=True))
+            low = dropped @ _scaled(adapters[::2], ctx.scales, x.dtype).T
+            lows = list(low.split(ctx.ranks, 1))
         ctx.save_for_backward(x if adapters else None, low, row_keys, *adapters)
         outputs = []
         for p in group:
             if p.b is None:
                 y = x @ dense_weight(p.base, x.dtype).T
             else:
-                part, scale = lows.pop(0)
-                y = (part @ p.b.to(x.dtype).T).addmm_(x, dense_weight(p.base, x.dtype).T, beta=scale)
+                y = (lows.pop(0) @ p.b.to(x.dtype).T).addmm_(x, dense_weight(p.base, x.dtype).T)
             outputs.append(y if p.base.bias is None else y.add_(p.base.bias))
         return tuple(outputs)
 
@@ -128,14 +131,13 @@ class _Project(torch.autograd.Function):
         dtype, dx, grads = dys[0].dtype, None, []
         if adapters:
             adapted = [dy for dy, p in zip(dys, ctx.group, strict=True) if p.a is not None]
-            scaled = zip(adapted, adapters[1::2], ctx.scales, strict=True)
-            dlow = _stacked([dy @ (b * scale).to(dtype) for dy, b, scale in scaled], 1)
+            dlow = _stacked([dy @ b.to(dtype) for dy, b in zip(adapted, adapters[1::2], strict=True)], 1)
             kept = None if row_keys is None else ctx.group[0].kept(row_keys)
             das = (dlow.T @ (x if kept is None else x * kept)).float().split(ctx.ranks)
             for da, dy, part, scale in zip(das, adapted, low.split(ctx.ranks, 1), ctx.scales, strict=True):
-                grads += [da, (part.T @ dy).T.float().mul_(scale)]
+                grads += [da * scale, (dy.T @ part).float()]
             if ctx.needs_input_grad[0]:
-                dx = dlow @ _stacked(adapters[::2], 0).to(dtype)
+                dx = dlow @ _scaled(adapters[::2], ctx.scales, dtype)
                 dx = dx if kept is None else dx.mul_(kept)
         if ctx.needs_input_grad[0]:
             for dy, p in zip(dys, ctx.group, strict=True):

@@ -19,6 +19,8 @@ from qlora_kit.training.job import Job
 LIBRARIES = {"cpu": 240 * 2**20, "cuda": 200 * 2**20}
 # Allocators hold more than is live, since freed blocks don't fit all later requests.
 SLACK = {"cpu": 1.16, "cuda": 1.08}
+# Given room, the CPU's heap is left this much, since memory that is handed back must be faulted in again.
+ROOM = {"cpu": 1.28, "cuda": SLACK["cuda"]}
 STEPS_SIMULATED = 200
 
 
@@ -86,8 +88,8 @@ class Memory:
 
     def ceiling(self) -> float:
         """On CPU nothing fails at the limit, so the process is held to what was planned, and short of the limit."""
-        planned = sum(self.parts.values()) + SLACK["cpu"] * self.latest.most_needed
-        return min(1.01 * planned - self.latest.footprint.weight / 2, self.limit - LIBRARIES["cpu"] / 2)
+        planned = sum(self.parts.values()) + ROOM["cpu"] * self.latest.most_needed
+        return min(1.02 * planned - self.latest.footprint.weight / 2, self.limit - LIBRARIES["cpu"] / 2)
 
     def expected_plan(self) -> Plan:
         """Only the probe knows the path, and it needs the weights."""
@@ -116,7 +118,8 @@ class Memory:
         if job.steps < job.batches.per_epoch and job.steps <= STEPS_SIMULATED and job.longest[0] <= plan.longest:
             passes.pop(0)  # a short run may never meet the longest example
         activations = max(plan.footprint.bytes(rows, plan.thrift(rows), scored) for rows, scored in passes)
-        parts = self.parts | {"activations": int(activations * SLACK[self.device.type])}
+        least, most = (activations * factor[self.device.type] for factor in (SLACK, ROOM))
+        parts = self.parts | {"activations": int(max(least, min(most, self.limit - sum(self.parts.values()))))}
         largest = max(rows for rows, _ in passes)
         return MemoryReport(
             self.device.type, parts, self.limit, job.longest[0], plan.longest, largest, plan.thrift(largest).layers
