@@ -25,7 +25,7 @@ def original(tmp_path_factory):
     )
 
 
-def check_gradients(checkpoint, twin, tmp_path, examples=None):
+def check_gradients(checkpoint, twin, tmp_path, examples=None, tolerance=1e-4):
     examples = examples or tiny.forest()
     adapter = tiny.random_adapter(twin, tmp_path / "adapter")
     settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
@@ -38,7 +38,7 @@ def check_gradients(checkpoint, twin, tmp_path, examples=None):
         tiny.stock_loss(stock, examples)
         loaded, scorer = prepared(adapter, quantization=mode)
         assert scorer.fast.name == "fused", scorer.rejected
-        assert tiny.worst_error(our_gradients(loaded, scorer, examples)[1], tiny.gradients(stock)) < 1e-4, mode
+        assert tiny.worst_error(our_gradients(loaded, scorer, examples)[1], tiny.gradients(stock)) < tolerance, mode
         sizes[mode] = stored_size(loaded.model)
     return sizes
 

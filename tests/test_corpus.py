@@ -37,6 +37,15 @@ def test_each_epoch_has_every_example_once_in_a_new_order(config):
     assert sorted(first) == sorted(second) == sorted(e.ids.tobytes() for e in job.train.examples(range(22)))
 
 
+def test_many_batches_keep_their_rows_in_order(config, monkeypatch):
+    monkeypatch.setattr("qlora_kit.data.store.BATCH_ROWS", 3)
+    config["data"]["train"] = rows = tiny.pairs(40, seed=11)
+    inspection = qlora_kit.inspect(config)
+    for number, (row, example) in enumerate(zip(rows, inspection.examples(), strict=True), 1):
+        assert example["row"] == number
+        assert f"user\n{row['prompt']}<" in inspection.job.chat.tokenizer.decode(example["input_ids"])
+
+
 def test_inspect_counts(config):
     rows = [{"text": "a b c d"}, {"text": "a b c d"}, {"text": "z"}]
     config["data"] = {"train": rows, "eval": rows[2:]}

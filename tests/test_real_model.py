@@ -23,8 +23,9 @@ def test_gradients_on_an_fp8_checkpoint_match_its_dense_twins(tmp_path):
     for auto in (AutoModelForCausalLM, AutoTokenizer):
         auto.from_pretrained(MODEL).save_pretrained(original)
     checkpoint = compress(original, tmp_path / "checkpoint", {"FP8_DYNAMIC": ["Linear"]})
+    # Float32 rounding through 30 layers reaches 2e-4; decoding in another precision gives 2e-2.
     examples = tiny.forest(count=2, longest=10)
-    check_gradients(checkpoint, dense_twin(checkpoint, original, tmp_path / "twin"), tmp_path, examples)
+    check_gradients(checkpoint, dense_twin(checkpoint, original, tmp_path / "twin"), tmp_path, examples, tolerance=1e-3)
 
 
 def test_it_learns_to_stop_and_its_exports_agree(tmp_path):

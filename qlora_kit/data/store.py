@@ -2,7 +2,9 @@
 
 import os
 import tempfile
+from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -80,6 +82,18 @@ def _write(path: Path, batches: Iterator[pa.RecordBatch]) -> None:
 
 
 def _batches(part: Part, reading: Reading) -> Iterator[pa.RecordBatch]:
+    """The tokenizer lets go of the interpreter, so it works on one batch while the next is rendered."""
+    with ThreadPoolExecutor(2) as pool:
+        waiting: deque[Future[pa.RecordBatch]] = deque()
+        for rows, first in _rendered(part, reading):
+            waiting.append(pool.submit(_tokenize, rows, first, reading))
+            if len(waiting) > 2:
+                yield waiting.popleft().result()
+        yield from (batch.result() for batch in waiting)
+
+
+def _rendered(part: Part, reading: Reading) -> Iterator[tuple[list[str | list[Turn]], int]]:
+    """Batches of rows, each with the number of its first."""
     pending: list[str | list[Turn]] = []
     first, size = 1, 0
     rows = tqdm(part.rows(), f"Reading {part.name}", unit=" rows", delay=2, disable=None, leave=False)
@@ -94,10 +108,10 @@ def _batches(part: Part, reading: Reading) -> Iterator[pa.RecordBatch]:
             raise UserError(f"{part.name}, {where}: {error}") from None
         pending.append(rendered)
         if len(pending) == BATCH_ROWS or size > BATCH_CHARACTERS:
-            yield _tokenize(pending, first, reading)
+            yield pending, first
             pending, first, size = [], number + 1, 0
     if pending:
-        yield _tokenize(pending, first, reading)
+        yield pending, first
 
 
 def _tokenize(rows: list[str | list[Turn]], first: int, reading: Reading) -> pa.RecordBatch:

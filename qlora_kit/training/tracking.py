@@ -29,7 +29,7 @@ class Tracker:
         lines = self.path.read_text().splitlines(keepends=True)[:step] if self.path.exists() else []
         atomic.write_text(self.path, "".join(line for line in lines if line.endswith("\n")))
         self.wandb = Wandb(folder, config, run_id)
-        is_watched = sys.stderr.isatty() or "ipykernel" in sys.modules
+        is_watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
         layout = "{percentage:3.0f}% {bar} {n_fmt}/{total_fmt}{postfix}"
         self.bar = tqdm(total=steps, initial=step, bar_format=layout, disable=not is_watched)
         self.recent: deque[tuple[float, int]] = deque([(time.monotonic(), 0)], maxlen=21)
