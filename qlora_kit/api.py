@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import sys
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from qlora_kit.config import Column, ComputeDtype, ConfigLike, QuantizationType, load_config
+from qlora_kit.console import say
 from qlora_kit.errors import UserError
 
 if TYPE_CHECKING:
@@ -205,6 +207,8 @@ def _at_least(name: str, value: float, least: int) -> None:
 @contextmanager
 def _quiet() -> Iterator[None]:
     """transformers' load reports and bars speak of steps that the user didn't take. What matters in them is raised."""
+    if "torch" not in sys.modules and sys.stderr.isatty():
+        say("Starting PyTorch.")
     from transformers.utils import logging
 
     verbosity = logging.get_verbosity()

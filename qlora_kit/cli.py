@@ -1,6 +1,7 @@
 """The command line: each command's arguments are those of the function in `api` with its name."""
 
 import argparse
+import io
 import json
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Any, get_args
 
 from qlora_kit import api
 from qlora_kit.config import ComputeDtype, QuantizationType
+from qlora_kit.console import is_first_process
 from qlora_kit.errors import UserError
 
 MODEL = "a run folder, a PEFT adapter, a model folder or a hub id"
@@ -17,6 +19,8 @@ MODEL = "a run folder, a PEFT adapter, a model folder or a hub id"
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a locale may lack the data's characters
     parser, verbs = _parser()
     if not words or words[0] not in verbs:
         parser.parse_args(words)  # prints the help or the mistake, and exits
@@ -25,7 +29,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     positional = [options.pop("config"), *options.pop("overrides")] if "config" in options else []
     try:
         result = getattr(api, words[0])(*positional, **options)
-        if os.environ.get("RANK", "0") == "0":
+        if is_first_process():
             _show(words[0], result, as_json)
         sys.stdout.flush()
     except UserError as error:

@@ -2,14 +2,40 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-from tqdm.auto import tqdm
+from tqdm import tqdm
 
 
 def say(text: str) -> None:
-    if os.environ.get("RANK", "0") == "0":
+    if is_first_process():
         tqdm.write(text, sys.stderr)
+
+
+def is_first_process() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+def progress(what: str, unit: str, items: Iterable[Any] | None = None, total: int | None = None) -> tqdm:
+    """A bar in a terminal, and otherwise a line every half minute. Short work shows neither."""
+    options = {"unit": f" {unit}", "leave": False, "disable": not is_first_process()}
+    if sys.stderr.isatty():
+        return tqdm(items, what, total, delay=2, **options)
+    return _Lines(items, what, total, delay=30, mininterval=30, maxinterval=60, ncols=0, position=0, **options)
+
+
+class _Lines(tqdm):
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if msg is None:  # the others would rub out a bar
+            print(self, file=sys.stderr)
+
+    def clear(self, nolock: bool = False) -> None:
+        pass
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def size(count: float) -> str:

@@ -129,7 +129,8 @@ def _table(file: IO[str], delimiters: str, columns: Mapping[Any, str]) -> Rows:
         return
     csv.field_size_limit(MAX_ROW)
     above, delimiter, header = _header(top, delimiters, columns)
-    reader = csv.reader(chain(top[above + 1 :], lines), delimiter=delimiter, strict=True)
+    is_spaced = f"{delimiter} " in top[above]  # typed as `a, b`, so the spaces are not part of the cells
+    reader = csv.reader(chain(top[above + 1 :], lines), delimiter=delimiter, skipinitialspace=is_spaced, strict=True)
     line = above + 2
     try:
         for cells in reader:

@@ -16,8 +16,8 @@ import tokenizers
 import transformers
 import xxhash
 from huggingface_hub.constants import HF_ASSETS_CACHE
-from tqdm.auto import tqdm
 
+from qlora_kit.console import progress
 from qlora_kit.data.chat import ChatFormat, Marked
 from qlora_kit.data.shapes import interpret
 from qlora_kit.data.sources import Part
@@ -96,7 +96,7 @@ def _rendered(part: Part, reading: Reading) -> Iterator[tuple[list[str | list[Tu
     """Batches of rows, each with the number of its first."""
     pending: list[str | list[Turn]] = []
     first, size = 1, 0
-    rows = tqdm(part.rows(), f"Reading {part.name}", unit=" rows", delay=2, disable=None, leave=False)
+    rows = progress(f"Reading {part.name}", "rows", part.rows())
     for number, (line, row) in enumerate(rows, 1):
         try:
             record = interpret(row, reading.columns, reading.system)

@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 import torch
-from tqdm.auto import tqdm
 
-from qlora_kit.console import printable, table
+from qlora_kit.console import printable, progress, table
 from qlora_kit.data.corpus import Corpus
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded
@@ -64,10 +63,7 @@ def compare(first: Loaded, second: Loaded, corpus: Corpus) -> Comparison:
         return [values.sum(0, dtype=float) for values in pack.per_example(torch.cat(parts).cpu().numpy())]
 
     owned = [(index, example) for index in range(len(corpus)) for example in corpus.examples([index])]
-    with (
-        reusing_memory(scorers[0].device),
-        tqdm(desc="Comparing", total=len(owned), delay=2, disable=None, leave=False) as bar,
-    ):
+    with reusing_memory(scorers[0].device), progress("Comparing", "examples", total=len(owned)) as bar:
         sums = np.array(plan.map([example for _, example in owned], compute))
     counts = np.array([len(example.targets) for _, example in owned])
     kl, agreement, *logprobs = (sums.sum(0) / counts.sum()).tolist()

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 
 import numpy as np
-from tqdm.auto import tqdm
 
+from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded
 from qlora_kit.model.generation import decompressed, generate
@@ -19,10 +19,7 @@ GENERATED_TOGETHER = 32
 
 def score(model: Loaded, examples: Sequence[Example]) -> list[Scores]:
     scorer, plan = model.scoring()
-    with (
-        reusing_memory(scorer.device),
-        tqdm(desc="Scoring", total=len(examples), delay=2, disable=None, leave=False) as bar,
-    ):
+    with reusing_memory(scorer.device), progress("Scoring", "examples", total=len(examples)) as bar:
 
         def compute(pack: Pack, thrift: Thrift) -> list[Scores]:
             scores = scorer.score(pack, thrift)
@@ -84,7 +81,7 @@ def answers(
     options = {"stop_strings": list(stops), "tokenizer": model.chat.tokenizer} if stops else {}
     results = [""] * len(prompts)
     with reusing_memory(scorer.device), decompressed(model.model) if prompts else nullcontext():
-        for start in tqdm(range(0, len(order), together), "Generating", delay=2, disable=None, leave=False):
+        for start in progress("Generating", "batches", range(0, len(order), together)):
             batch = order[start : start + together]
             room = max(1, min(max(lengths[i] for i in batch), model.base.context - max(len(prompts[i]) for i in batch)))
             generated = generate(

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GgufConfig, LlamaConfig
 
 from qlora_kit.data.shapes import Conversation
@@ -12,6 +13,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.loaded import Stored
 from qlora_kit.model.device import free_memory, release_memory
 from qlora_kit.model.head import divergence
+from qlora_kit.model.heap import reusing_memory
 
 ROWS = [
     ("What is the boiling point of water?", "At sea level, water boils at 100 degrees Celsius."),
@@ -20,8 +22,9 @@ ROWS = [
 ]
 
 
-def fits_in_memory(model: Stored) -> bool:
-    return 1.5 * 4 * sum(p.numel() for p in model.base.skeleton.parameters()) < free_memory(torch.device("cpu"))
+def fits_in_memory(model: Stored, format: str) -> bool:
+    size = 2 if format == "merged" and model.base.to_4bit else 4  # of a weight, in the larger of the two models
+    return 1.5 * size * sum(p.numel() for p in model.base.skeleton.parameters()) < free_memory(torch.device("cpu"))
 
 
 def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int) -> float:
@@ -34,7 +37,7 @@ def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int
     trained = _predictions(model.on("cpu", "float32").load().model, rows)
     release_memory()
     options = {
-        "dtype": torch.float32,
+        "dtype": "auto" if format == "merged" else torch.float32,
         "trust_remote_code": model.base.repo.trust_remote_code,
         "output_loading_info": True,
     }
@@ -50,9 +53,20 @@ def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int
     exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
     if report["missing_keys"]:
         raise UserError(f"The export lacks {min(report['missing_keys'])}, so it was not kept.")
-    return divergence(trained, _predictions(nn.Module.float(exported), rows)).mean().item()
+    for module in list(exported.modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            register_parametrization(module, name, _Widened(), unsafe=True)
+    return divergence(trained, _predictions(exported, rows)).mean().item()
+
+
+class _Widened(nn.Module):
+    """A weight in float32 for as long as it is used, so that a 16-bit export is never copied whole."""
+
+    def forward(self, weight: Tensor) -> Tensor:
+        return weight.float()
 
 
 @torch.no_grad()
 def _predictions(model: nn.Module, rows: list[Tensor]) -> Tensor:
-    return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])
+    with reusing_memory(torch.device("cpu")):
+        return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])

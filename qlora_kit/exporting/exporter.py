@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from tqdm.auto import tqdm
-
 from qlora_kit import atomic
-from qlora_kit.console import say, size
+from qlora_kit.console import progress, say, size
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
 from qlora_kit.exporting.merge import Merged
@@ -46,7 +44,7 @@ def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_o
     beside = destination.with_suffix(".Modelfile") if is_file else None
     _check_destination(model, destination, beside)
     merged = Merged(model, onto_original)
-    tensors = tqdm(merged, "Merging", len(model.base.checkpoint.names), unit=" tensors", disable=None, leave=False)
+    tensors = progress("Merging", "tensors", merged, len(model.base.checkpoint.names))
 
     with atomic.staged(destination.resolve()) as stage:
         if not is_file:
@@ -64,7 +62,7 @@ def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_o
                     stage, model.chat, model.base.repo.json("generation_config.json"), "transformers", usage
                 )
         kl = None
-        if check and fits_in_memory(model):
+        if check and fits_in_memory(model, format):
             say("Reading it back.")
             kl = divergence_of_export(model, weights, format, merged.vocabulary)
             bits = {"merged": 16, "fp8": 8, "BF16": 16, "Q8_0": 8}.get(gguf_type if format == "gguf" else format, 4)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from inspect import signature
 from os.path import commonprefix
 from typing import Any
 
@@ -35,8 +36,10 @@ def generate(
     width = max(map(len, prompts))
     ids = torch.tensor([p[:shared] + [-1] * (width - len(p)) + p[shared:] for p in prompts], device=device)
     if shared:
-        options["past_key_values"] = cache = DynamicCache(config=model.config)
-        model.get_decoder()(input_ids=ids[:1, :shared], past_key_values=cache, use_cache=True)
+        decoder = model.get_decoder()
+        name = "cache" if "cache" in signature(decoder.forward).parameters else "past_key_values"  # in older releases
+        options[name] = cache = DynamicCache(config=model.config)
+        decoder(input_ids=ids[:1, :shared], use_cache=True, **{name: cache})
         cache.batch_repeat_interleave(len(prompts))
     sampling = {"do_sample": True, "temperature": temperature, "top_k": 0} if temperature else {"do_sample": False}
     config = GenerationConfig(

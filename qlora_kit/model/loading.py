@@ -8,10 +8,10 @@ from bitsandbytes.functional import QuantState
 from bitsandbytes.nn import Linear4bit, Params4bit
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from tqdm.auto import tqdm
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
+from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.model.base import Base
 from qlora_kit.model.checkpoint import Checkpoint
@@ -103,7 +103,7 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
         raise UserError(f"The tensors of '{base.repo.name}' don't have the shapes that its config gives.") from None
     mesh = init_device_mesh(base.device.type, (torch.distributed.get_world_size(),)) if sharded else None
     with reusing_memory(base.device):
-        for name in tqdm(keys, "Loading", unit=" layers", delay=2, disable=None, leave=False):
+        for name in progress("Loading", "layers", keys):
             layer = _compressed(model.get_submodule(name), keys[name], base)
             model.set_submodule(name, ShardedLinear(layer, mesh) if sharded else layer)
     model.is_loaded_in_4bit = any(isinstance(module, Linear4bit) for module in model.modules())  # PEFT reads this

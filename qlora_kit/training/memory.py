@@ -16,11 +16,11 @@ from qlora_kit.packing import divide
 from qlora_kit.training.job import Job
 
 # What the libraries take once they compute. On CPU: kernels paged in, and the BLAS's buffers. On CUDA: workspaces.
-LIBRARIES = {"cpu": 240 * 2**20, "cuda": 200 * 2**20}
+LIBRARIES = {"cpu": 200 * 2**20, "cuda": 200 * 2**20}
 # Allocators hold more than is live, since freed blocks don't fit all later requests.
 SLACK = {"cpu": 1.16, "cuda": 1.08}
 # Given room, the CPU's heap is left this much, since memory that is handed back must be faulted in again.
-ROOM = {"cpu": 1.28, "cuda": SLACK["cuda"]}
+ROOM = {"cpu": 1.23, "cuda": SLACK["cuda"]}
 STEPS_SIMULATED = 200
 
 

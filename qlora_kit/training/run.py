@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from qlora_kit.console import printable
+from qlora_kit.console import counted, printable
 
 
 @dataclass
@@ -31,7 +31,7 @@ class Run:
         if self.evaluation:
             blocks.append(str(self.evaluation))
         last = self.metrics[-1]
-        figures = f"{last['step']:,} steps"
+        figures = counted(last["step"], "step")
         for key, name in (("loss", "loss"), ("eval_loss", "validation loss")):
             figures += "" if last.get(key) is None else f", {name} {last[key]:.4f}"
         blocks.append(

@@ -4,7 +4,7 @@ import numpy as np
 from peft import PeftModel
 from torch import nn
 
-from qlora_kit.console import say, size, table
+from qlora_kit.console import counted, say, size, table
 from qlora_kit.model.device import describe
 from qlora_kit.model.generation import generate
 from qlora_kit.model.loading import stored_size
@@ -28,7 +28,7 @@ def opening_summary(job: Job, model: nn.Module, scorer: Scorer, ranks: int, is_s
         storage += f" ({count / weights:.0%} of them in {kind.upper()} at {bits:.2f} bits)"
     trainable = sum(parameter.numel() for parameter in model.parameters() if parameter.requires_grad)
     tokens = f", and the rows of {len(job.chat.new_ids)} new tokens" if job.chat.new_ids else ""
-    data = f"{len(job.train):,} examples, {job.train.items['tokens'].sum():,} tokens"
+    data = f"{counted(len(job.train), 'example')}, {job.train.items['tokens'].sum():,} tokens"
     data += f"; {len(job.validation):,} for validation" if job.validation else ""
     notes = ", ".join(f"{count:,} {what}" for what, count in job.counts().items() if count)
     path = "compiled " * scorer.fast.compiled + scorer.fast.name
@@ -42,7 +42,7 @@ def opening_summary(job: Job, model: nn.Module, scorer: Scorer, ranks: int, is_s
         ("path", path + "".join(f"; not {reason}" for reason in scorer.rejected)),
         ("trainable", f"{trainable:,} parameters (rank {lora.r}{tokens})"),
         ("data", data + (f" ({notes}{'; see left_out.jsonl' * bool(job.left_out)})" if notes else "")),
-        ("steps", f"{job.steps:,}, of {job.config.train.batch_size} examples"),
+        ("steps", f"{job.steps:,}, of {counted(job.config.train.batch_size, 'example')}"),
     ]
     return table(rows)
 
