@@ -43,6 +43,7 @@ SAVED = {
     "semicolons.csv": "sep=;\n" + with_delimiter(";"),
     "tabs.tsv": with_delimiter("\t"),
     "headers.csv": CSV.replace("prompt,completion", " Prompt , COMPLETION"),
+    "spaced.csv": 'prompt, completion\nNA, None\n007, 1.10\n"a, ""b""; café", "two\nlines"\n',
     "title.csv": "Support answers, March\n,\n\n" + CSV.replace("007", "\n,\n007") + "\n\n",
     "spare-columns.csv": CSV.replace("completion\n", "completion,,\n").replace("None", "None,,"),
     "clean.jsonl": LINES,
