@@ -1,6 +1,8 @@
 """Reading an export back with transformers' own loader, and measuring how far it is from the trained model."""
 
+from contextlib import redirect_stderr
 from copy import deepcopy
+from io import StringIO
 from pathlib import Path
 
 import torch
@@ -50,7 +52,8 @@ def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int
         path = path.parent
     elif format == "fp8":
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
-    exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
+    with redirect_stderr(StringIO()):  # the GGUF and FP8 readers draw bars that no setting turns off
+        exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
     if report["missing_keys"]:
         raise UserError(f"The export lacks {min(report['missing_keys'])}, so it was not kept.")
     for module in list(exported.modules()):
