@@ -1,4 +1,4 @@
-"""Each verb on a small input and on ten times as much, by command and by function: `python benchmarks/verbs.py DATA`."""
+"""Each verb on a small input and on ten times that, by command and by function: `python benchmarks/verbs.py DATA`."""
 
 import argparse
 import json

@@ -209,16 +209,16 @@ def _quiet() -> Iterator[None]:
     """transformers' load reports and bars speak of steps that the user didn't take. What matters in them is raised."""
     if "torch" not in sys.modules and sys.stderr.isatty():
         say("Starting PyTorch.")
-    from transformers.utils import logging
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from transformers.utils import logging
 
-    verbosity = logging.get_verbosity()
-    logging.set_verbosity_error()
-    hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "You passed `quantization_config`")
-            warnings.filterwarnings("ignore", "IProgress not found")
+        verbosity = logging.get_verbosity()
+        logging.set_verbosity_error()
+        hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        try:
             yield
-    finally:
-        logging.set_verbosity(verbosity)
-        logging.set_tqdm_hook(hook)
+        finally:
+            logging.set_verbosity(verbosity)
+            logging.set_tqdm_hook(hook)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from qlora_kit.config import Config
-from qlora_kit.console import size, table
+from qlora_kit.console import counted, size, table
 from qlora_kit.errors import UserError
 from qlora_kit.model.block import has_block
 from qlora_kit.model.device import free_memory, release_memory, used_memory
@@ -50,8 +50,8 @@ class MemoryReport:
         return (
             f"{table(parts)}\n\nThe job {'fits' if self.fits else 'does not fit'} in {size(self.limit_bytes)} on "
             f"{self.device}.\nIts longest example has {self.longest_example:,} tokens; up to "
-            f"{self.longest_that_fits:,} would fit.\nPacks hold up to {self.largest_pack:,} tokens, and up to "
-            f"{self.recomputed_layers} layers are recomputed."
+            f"{self.longest_that_fits:,} would fit.\nThe largest pack has {self.largest_pack:,} tokens, and recomputes "
+            f"{counted(self.recomputed_layers, 'layer')}."
         )
 
 
