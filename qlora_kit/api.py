@@ -212,6 +212,7 @@ def _quiet() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         warnings.filterwarnings("ignore", "IProgress not found")
+        import qlora_kit.model  # noqa: F401, I001 - it must come before anything that imports bitsandbytes
         from transformers.utils import logging
 
         verbosity = logging.get_verbosity()

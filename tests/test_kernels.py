@@ -83,6 +83,18 @@ def test_head_in_chunks(kind, scale, cap, monkeypatch):
     assert max(sizes) <= 4
 
 
+def test_a_wide_head_in_bfloat16():
+    torch.manual_seed(0)
+    logits, wanted = (4 * torch.randn(7, 300_000)).bfloat16(), torch.randint(300_000, (7,))  # blocks of three rows
+    wanted[4] = logits[4].argmax()
+    exact = logits.double().requires_grad_()
+    losses = nn.functional.cross_entropy(exact, wanted, reduction="none")
+    logprobs, is_top = Kernels().log_softmax_at(logits.clone(), wanted, 1, None, False)
+    assert error(logprobs, -losses.detach()) < 1e-4 and is_top.tolist() == [row == 4 for row in range(7)]
+    slope = Kernels().log_softmax_at(logits, wanted, 1, None, True)[1]
+    assert error(slope, torch.autograd.grad(losses.sum(), exact)[0]) < 4e-3
+
+
 @pytest.mark.parametrize("dropout", [0, 0.3])
 def test_linear_with_adapters(dropout):
     bases = [nn.Linear(7, n, bias=n != 5).requires_grad_(False) for n in (3, 5, 4)]
@@ -123,6 +135,17 @@ def test_tiled_attention(seed, window, cap, fused, monkeypatch):
     assert agree(
         lambda *x: tiled(*x, 0.3, window, cap), dense_attention(pack, window, cap), (n, 6, 8), (n, 2, 8), (n, 2, 8)
     )
+
+
+def test_attention_in_bfloat16_keeps_its_scores_in_float32():
+    """Keys with a large bias, as Qwen2's have. Scores rounded to bfloat16 would be off by a third or more."""
+    torch.manual_seed(0)
+    pack, before = build_pack(forest(0, count=9, longest=200)), torch.backends.mkldnn.matmul.fp32_precision
+    q, k, v = (torch.randn(len(pack), heads, 32) for heads in (6, 2, 2))
+    q, k, v = (x.bfloat16() for x in (q, k + 100, v))
+    got = attention.TiledAttention(pack, CPU)(q, k, v, 0.25, None, None)
+    assert error(got, dense_attention(pack, None, None)(q.double() * (0.25 / 0.3), k.double(), v.double())) < 0.01
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -121,3 +121,24 @@ print(peak() - start)
 """
     growth = int(subprocess.run([sys.executable, "-c", script], check=True, capture_output=True).stdout)
     assert growth < 0.7 * (tmp_path / "model/model.safetensors").stat().st_size
+
+
+def test_importing_bitsandbytes_cannot_fetch_a_kernel(tmp_path):
+    """It tries on CPUs with bfloat16, through `kernels`. In a new process, since the first import decides."""
+    program = """
+import sys, kernels, qlora_kit
+
+class Watch:
+    def find_spec(self, name, *_):
+        if name == "bitsandbytes":
+            print("hidden:", sys.modules["kernels"] is None)
+
+sys.meta_path.insert(0, Watch())
+try:
+    qlora_kit.train({"model": "./missing", "data": {"train": "missing.jsonl"}})
+except qlora_kit.UserError:
+    print("restored:", sys.modules["kernels"] is kernels)
+"""
+    pytest.importorskip("kernels")
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True)
+    assert printed.splitlines() == ["hidden: True", "restored: True"]

@@ -1,17 +1,21 @@
 """However memory divides a step, the result is the same."""
 
 import json
+import subprocess
+import sys
 from contextlib import contextmanager
 from weakref import finalize
 
 import numpy as np
 import pytest
 import torch
+from bitsandbytes.functional import has_avx512bf16
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.cli import main
+from qlora_kit.model import KERNEL_BYTES, KERNELS_KEPT
 from qlora_kit.model.footprint import Footprint
 from qlora_kit.model.kernels import Rotate
 from qlora_kit.model.plan import Plan
@@ -167,3 +171,19 @@ def test_plan_needs_neither_weights_nor_the_device(config_file, config, tmp_path
     assert not plan("train.memory_limit=5GiB")["fits"]
     sharded = plan("train.memory_limit=24GB", "train.shard_base=true", "--processes=2")
     assert sharded["parts"]["quantized weights"] == pytest.approx(quantized / 2, rel=0.04)
+
+
+@pytest.mark.skipif(not has_avx512bf16(), reason="only a CPU with bfloat16 compiles a kernel for each shape")
+def test_ever_new_shapes_take_no_more_memory_than_planned():
+    program = """
+import torch
+from qlora_kit.model.device import release_memory, used_memory
+
+for rows in range(200, 1200):
+    torch.ones(rows, 64).bfloat16() @ torch.ones(64, 64).bfloat16()
+    if rows in (200, 1199):
+        release_memory()
+        print(used_memory(torch.device("cpu")))
+"""
+    first, last = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
+    assert last - first < 1.5 * KERNELS_KEPT * KERNEL_BYTES

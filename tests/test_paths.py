@@ -118,6 +118,6 @@ def test_no_dense_weight_or_logits_are_kept_for_backward(family, name):
     with torch.autograd.graph.saved_tensors_hooks(lambda t: shapes.add(tuple(t.shape)) or t, lambda t: t):
         scorer.backward(pack, np.ones(len(pack.rows)), Thrift(), False)
     weights = {tuple(module.weight.shape) for module in loaded.base.linears.values()}
-    assert (len(pack), 64) in shapes
+    assert (len(scorer.fast.sized(pack)), 64) in shapes
     assert not shapes & (weights | {shape[::-1] for shape in weights})
     assert not any(tiny.SHAPE["vocab_size"] in shape for shape in shapes)

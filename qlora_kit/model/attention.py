@@ -5,6 +5,8 @@ the examples and not that of the pack, and no mask is larger than a tile. Weight
 pass, not kept. Tensors are [rows, heads, width].
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -15,6 +17,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from qlora_kit.model.device import to_device
 from qlora_kit.packing import Pack
+
+TILE = {"cpu": 144, "cuda": 512}  # rows
 
 
 class Attention(Protocol):
@@ -36,7 +40,7 @@ class Tile:
 class TiledAttention:
     def __init__(self, pack: Pack, device: torch.device):
         self.pack, self.device = pack, device
-        self.size = 512 if device.type == "cuda" else 96
+        self.size = TILE[device.type]
         self.tiles: dict[int | None, list[Tile]] = {}
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
@@ -105,13 +109,28 @@ class PlainTile:
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:
-    """A batched product gives each CPU thread whole heads, which leaves some idle if they don't divide evenly."""
-    if a.is_cuda or len(a) % torch.get_num_threads() == 0 or a[0].numel() * b.shape[2] < 2**23:
+    """MKL's batched product gives each thread whole heads, which leaves some idle if they don't divide evenly."""
+    is_mkl = a.is_cpu and torch.backends.mkldnn.matmul.fp32_precision != "bf16"
+    if not is_mkl or len(a) % torch.get_num_threads() == 0 or a[0].numel() * b.shape[2] < 2**23:
         return torch.bmm(a, b)
     result = a.new_empty(*a.shape[:2], b.shape[2])
     for left, right, out in zip(a, b, result, strict=True):
         torch.mm(left, right, out=out)
     return result
+
+
+@contextmanager
+def _products_for(x: Tensor) -> Iterator[None]:
+    """For a model in bfloat16, a CPU may read the factors as bfloat16 too, as flash attention does. The scores and
+    sums stay in float32. That moves the products from MKL to oneDNN, which is over twice as fast on AMD."""
+    setting = torch.backends.mkldnn.matmul
+    before = setting.fp32_precision
+    if x.is_cpu and x.dtype == torch.bfloat16:
+        setting.fp32_precision = "bf16"
+    try:
+        yield
+    finally:
+        setting.fp32_precision = before
 
 
 class FusedTile(PlainTile):
@@ -131,8 +150,9 @@ class FusedTile(PlainTile):
 
 
 def _by_key_head(x: Tensor, key_heads: int, dtype: torch.dtype | None) -> Tensor:
-    """[rows, heads, width] -> [key heads, rows, group, width]"""
-    return x.unflatten(1, (key_heads, -1)).transpose(0, 1).to(dtype or x.dtype).contiguous()
+    """[rows, heads, width] -> [key heads, rows x group, width]"""
+    x = x.unflatten(1, (key_heads, -1)).transpose(0, 1)
+    return x.to(dtype or x.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
 
 
 class _Attend(torch.autograd.Function):
@@ -141,28 +161,28 @@ class _Attend(torch.autograd.Function):
         ctx.tiles, ctx.kernel = tiles, kernel
         ctx.save_for_backward(q, k, v)
         y = q.new_empty(len(q), k.shape[1], q.shape[1] // k.shape[1], v.shape[2])
-        q, k, v = (_by_key_head(x, k.shape[1], kernel.dtype) for x in (q, k, v))
-        k, v = k[:, :, 0], v[:, :, 0]
-        for t in tiles:
-            part = kernel.forward(q[:, t.rows].flatten(1, 2), t.seen(k), t.seen(v), t.bias)
-            y[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
+        k, v = (_by_key_head(x, k.shape[1], kernel.dtype) for x in (k, v))
+        with _products_for(q):
+            for t in tiles:
+                part = kernel.forward(_by_key_head(q[t.rows], len(k), kernel.dtype), t.seen(k), t.seen(v), t.bias)
+                y[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
         return y.flatten(1, 2)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         q, k, v = ctx.saved_tensors
         dq = q.new_empty(q.shape).unflatten(1, (k.shape[1], -1))
-        dy, q, k, v = (_by_key_head(x, k.shape[1], ctx.kernel.dtype) for x in (dy, q, k, v))
-        k, v = k[:, :, 0], v[:, :, 0]
-        dk, dv = torch.zeros_like(k, dtype=torch.float32), torch.zeros_like(v, dtype=torch.float32)
-        for t in ctx.tiles:
-            rows = (x[:, t.rows].flatten(1, 2) for x in (dy, q))
-            part, *by_key = ctx.kernel.backward(*rows, t.seen(k), t.seen(v), t.bias)
-            dq[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
-            for total, addend in zip((dk, dv), by_key, strict=True):
-                if isinstance(t.keys, slice):
-                    total[:, t.keys] += addend
-                else:
-                    total.index_add_(1, t.keys, addend.float())
+        k, v = (_by_key_head(x, k.shape[1], ctx.kernel.dtype) for x in (k, v))
+        dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
+        with _products_for(q):
+            for t in ctx.tiles:
+                rows = (_by_key_head(x[t.rows], len(k), ctx.kernel.dtype) for x in (dy, q))
+                part, *by_key = ctx.kernel.backward(*rows, t.seen(k), t.seen(v), t.bias)
+                dq[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
+                for total, addend in zip((dk, dv), by_key, strict=True):
+                    if isinstance(t.keys, slice):
+                        total[:, t.keys] += addend
+                    else:
+                        total.index_add_(1, t.keys, addend.float())
         dk, dv = (x.transpose(0, 1).to(dq.dtype, memory_format=torch.contiguous_format) for x in (dk, dv))
         return dq.flatten(1, 2), dk, dv, None, None

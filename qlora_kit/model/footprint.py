@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
+from qlora_kit.model.attention import TILE
 from qlora_kit.model.base import Base, decoder_layers
 from qlora_kit.model.head import chunk_rows
 from qlora_kit.model.recompute import Thrift
@@ -48,8 +49,9 @@ class Footprint:
             mlp += size * inner
         if path == "stock":  # PEFT keeps each adapter's input in float32, and attention its repeated keys
             attention, mlp = attention + 4 * (3 * d + 3 * q), mlp + 4 * (2 * d + 3 * inner)
-        tile = 512 * size * q // kv if is_cuda else 2 * 4 * 96 * heads
+        tile = TILE[base.device.type] * (size * q // kv if is_cuda else 2 * 4 * heads)
         wide = size if is_cuda else 4
+        copied = 4 if size == 4 else 8  # a logit, with its float32 copy and its slope
         decoding = 1 if base.to_4bit or not base.format.companions else 1 + 8 // size
         largest = max(module.weight.numel() for module in base.linears.values()) * size * decoding
         return cls(
@@ -61,7 +63,7 @@ class Footprint:
             mlp=mlp,
             attention_work=size * (d + q) + wide * (2 * q + 2 * kv) + 8 * kv + tile,
             mlp_work=size * (2 * d + 2 * inner),
-            logits=config.vocab_size * (4 if size == 4 else 8) * (3 if path == "stock" else 1),
+            logits=config.vocab_size * (3 * copied if path == "stock" else copied if is_cuda else size),
             all_logits=config.vocab_size * size * 3 if path == "stock" else 0,
             weight=largest + trains_tokens * 2 * size * d * config.vocab_size,
         )

@@ -56,9 +56,8 @@ class Head:
         def pick(states: Tensor, wanted: Tensor) -> Tensor:
             return self.distributions(states).gather(1, wanted[:, None])[:, 0]
 
-        return torch.cat(
-            [checkpoint(pick, states[c], wanted[c], use_reentrant=False) for c in self.chunks(states, lean)]
-        )
+        chunks = self.chunks(states, lean or not isinstance(self.module, nn.Identity))  # planned as a frozen head
+        return torch.cat([checkpoint(pick, states[c], wanted[c], use_reentrant=False) for c in chunks])
 
     def score(self, states: Tensor, wanted: Tensor, lean: bool) -> tuple[Tensor, Tensor]:
         """Without gradients: the log-probabilities, and whether each token is the likeliest."""

@@ -63,6 +63,20 @@ def log_softmax_at(
     return logprobs[:, 0], (z if scale == 1 else z.mul_(scale)).to(logits.dtype)
 
 
+def log_softmax_in_cache(
+    logits: Tensor, wanted: Tensor, scale: float, cap: float | None, slope: bool
+) -> tuple[Tensor, Tensor]:
+    """The same without a compiler to fuse it. A CPU takes a few rows at a time, whose float32 copy stays in cache."""
+    if not logits.is_cpu:
+        return log_softmax_at(logits, wanted, scale, cap, slope)
+    rows, logprobs, tops = max(1, 2**20 // logits.shape[1]), [], []
+    for block, tokens in zip(logits.split(rows), wanted.split(rows), strict=True):
+        picked, other = log_softmax_at(block, tokens, scale, cap, slope)
+        logprobs.append(picked)
+        tops.append(block.copy_(other) if slope else other)
+    return torch.cat(logprobs), logits if slope else torch.cat(tops)
+
+
 def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
     z = logits.float() if scale == 1 else logits.float() * scale
     return (z / cap).tanh() * cap if cap else z
@@ -73,7 +87,8 @@ class Kernels:
         made = _compile if compiled else lambda function: function
         self.norm, self.norm_backward = made(norm), made(norm_backward)
         self.swiglu, self.swiglu_backward = made(swiglu), made(swiglu_backward)
-        self.rotate, self.log_softmax_at = made(rotate), made(log_softmax_at)
+        self.rotate = made(rotate)
+        self.log_softmax_at = _compile(log_softmax_at) if compiled else log_softmax_in_cache
 
 
 @cache

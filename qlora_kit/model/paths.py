@@ -19,12 +19,14 @@ from transformers import AttentionInterface
 from qlora_kit.model.attention import Attention, TiledAttention
 from qlora_kit.model.base import decoder_layers
 from qlora_kit.model.block import Block, Pass, rms_norm
-from qlora_kit.model.flex import FlexForest, forest_arrays
+from qlora_kit.model.flex import FlexForest, forest_arrays, padded_rows
 from qlora_kit.model.head import Head
 from qlora_kit.model.kernels import Kernels
 from qlora_kit.model.linear import Projection, project
 from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import Pack
+from qlora_kit.packing import Pack, padded
+
+ALIGN = 16  # rows of a pack. A CPU's bfloat16 products lose a tenth of their speed on other counts.
 
 
 class StandIn(nn.Module):
@@ -51,6 +53,10 @@ class StockPath:
         self.layers = decoder_layers(model)[1]
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size, Kernels())
         self.dropouts = [m.lora_dropout for m in model.modules() if isinstance(m, LoraLayer)]
+
+    def sized(self, pack: Pack) -> Pack:
+        """The pack, padded to a size that suits this path's kernels."""
+        return pack
 
     def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
         """All that a pass reads on the device. `states` gets them as its `inputs`."""
@@ -105,6 +111,11 @@ class PackedPath(StockPath):
 
     def _linear(self, projection: Projection, x: Tensor) -> Tensor:
         return project(x, [projection], self.row_keys)[0]
+
+    def sized(self, pack: Pack) -> Pack:
+        if self.compiled:
+            return padded(pack, padded_rows(len(pack)), max(2, len(pack.rows)))
+        return padded(pack, len(pack) + -len(pack) % ALIGN, len(pack.rows))
 
     def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
         arrays = {"tokens": pack.tokens, "positions": pack.positions, "rows": pack.rows, "wanted": pack.wanted}

@@ -5,11 +5,10 @@ import torch
 from torch import Tensor
 
 from qlora_kit.model.device import to_device
-from qlora_kit.model.flex import padded_rows
 from qlora_kit.model.graphs import Graphs, Inputs
 from qlora_kit.model.paths import StockPath
 from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import Pack, padded
+from qlora_kit.packing import Pack
 
 
 class Scorer:
@@ -52,7 +51,7 @@ class Scorer:
 
     def _route(self, pack: Pack) -> tuple[StockPath, Pack]:
         path = self.fast if len(pack.examples[0].ids) <= self.fast.longest else self.stock
-        return path, padded(pack, padded_rows(len(pack)), max(2, len(pack.rows))) if path.compiled else pack
+        return path, path.sized(pack)
 
     def _upload(self, arrays: dict[str, np.ndarray]) -> Inputs:
         return {name: to_device(array, self.device) for name, array in arrays.items()}

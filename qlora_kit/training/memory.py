@@ -8,6 +8,7 @@ import torch
 from qlora_kit.config import Config
 from qlora_kit.console import counted, size, table
 from qlora_kit.errors import UserError
+from qlora_kit.model import KERNEL_BYTES, KERNELS_KEPT
 from qlora_kit.model.block import has_block
 from qlora_kit.model.device import free_memory, release_memory, used_memory
 from qlora_kit.model.footprint import Footprint
@@ -69,6 +70,9 @@ class Memory:
         held = used_memory(self.device) if is_here else 0
         neighbours = ranks if self.device.type == "cpu" else 1
         self.limit = int(train.memory_limit or held + 0.95 * free_memory(self.device) / neighbours)
+        libraries = LIBRARIES[self.device.type]
+        if self.device.type == "cpu" and job.base.dtype == torch.bfloat16:
+            libraries += KERNELS_KEPT * KERNEL_BYTES
         self.parts = {
             "quantized weights": int(
                 quantized * (0.97 / ranks + 0.03 if train.shard_base else 1)
@@ -76,7 +80,7 @@ class Memory:
             "embeddings, head and other unquantized weights": plain,
             "adapters and their gradients": 8 * job.trainable,
             "optimizer": (2 if train.optimizer.endswith("8bit") else 8) * job.trainable,
-            "process and libraries": held - weights_loaded * (quantized + plain) + LIBRARIES[self.device.type],
+            "process and libraries": held - weights_loaded * (quantized + plain) + libraries,
         }
 
     def plan(self, path: str, packable: float) -> Plan:
