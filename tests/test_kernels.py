@@ -138,7 +138,7 @@ def test_tiled_attention(seed, window, cap, fused, monkeypatch):
 
 
 def test_attention_in_bfloat16_keeps_its_scores_in_float32():
-    """Keys with a large bias, as Qwen2's have. Scores rounded to bfloat16 would be off by a third or more."""
+    """Keys with a large bias, as Qwen2's have. The scores reach the hundreds, where bfloat16's steps are 1 or more."""
     torch.manual_seed(0)
     pack, before = build_pack(forest(0, count=9, longest=200)), torch.backends.mkldnn.matmul.fp32_precision
     q, k, v = (torch.randn(len(pack), heads, 32) for heads in (6, 2, 2))
