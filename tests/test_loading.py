@@ -7,6 +7,7 @@ import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
+from transformers import modeling_utils
 
 import qlora_kit
 from qlora_kit import UserError
@@ -91,6 +92,19 @@ def test_no_repository_code_runs_unless_allowed(config, tmp_path):
     with pytest.raises(UserError, match="trust_remote_code"):
         qlora_kit.train(config, f"model={folder}")
     assert not (tmp_path / "ran").exists()
+
+
+def test_transformers_neither_reserves_the_dense_size_nor_fetches_kernels(family, monkeypatch):
+    asked, kernels = [], []
+
+    def warm_up(model, device_map, quantizer):
+        asked.append(sum(modeling_utils.get_total_byte_count(model, device_map, quantizer).values()))
+
+    monkeypatch.setattr(modeling_utils, "caching_allocator_warmup", warm_up)
+    monkeypatch.setattr(modeling_utils.PreTrainedModel, "set_use_kernels", lambda _, use, *rest: kernels.append(use))
+    model = load(family("llama")[0])[1]
+    assert (asked, kernels) == ([0], [False])
+    assert not hasattr(model, "hf_quantizer") and not hasattr(model.config, "quantization_config")
 
 
 def test_a_gated_or_missing_model_is_explained(config, monkeypatch):

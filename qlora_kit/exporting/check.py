@@ -41,6 +41,7 @@ def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int
     options = {
         "dtype": "auto" if format == "merged" else torch.float32,
         "trust_remote_code": model.base.repo.trust_remote_code,
+        "use_kernels": False,
         "output_loading_info": True,
     }
     if format == "gguf":

@@ -20,6 +20,7 @@ from qlora_kit.model.heap import reusing_memory
 from qlora_kit.model.linear import CompressedLinear
 from qlora_kit.model.quantizing import quantize
 from qlora_kit.model.sharding import ShardedLinear
+from qlora_kit.model.warmup import NoWarmup
 
 LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
 
@@ -27,6 +28,7 @@ LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoint
 def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> nn.Module:
     """The frozen model. `fp8_kernels` asks for transformers' optimized FP8 inference, which has no gradients."""
     options = {"dtype": base.dtype, "device_map": {"": base.device}, "output_loading_info": True}
+    options["use_kernels"] = False  # or on a GPU, transformers downloads kernels from the hub and runs their code
     is_4bit = base.to_4bit or (base.quantization.type == "none" and isinstance(base.format, Bnb4bit))
     if sharded and not is_4bit:
         raise UserError("train.shard_base shards 4-bit weights. Set quantization.type to nf4.")
@@ -94,15 +96,15 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
     blank = torch.full((), torch.nan, dtype=base.dtype, device=base.device)
     tensors = {name: _OnDemand(checkpoint, name) for name in checkpoint.names}
     tensors |= {key: blank.expand(base.linears[name].weight.shape) for name, key in keys.items() if key}
-    config = deepcopy(base.skeleton.config)
+    options = options | {"config": deepcopy(base.skeleton.config), "quantization_config": NoWarmup()}
     try:
-        model, report = type(base.skeleton).from_pretrained(None, config=config, state_dict=tensors, **options)
+        model, report = type(base.skeleton).from_pretrained(None, state_dict=tensors, **options)
     except RuntimeError as error:
         if "mismatch" not in str(error):
             raise
         raise UserError(f"The tensors of '{base.repo.name}' don't have the shapes that its config gives.") from None
     mesh = init_device_mesh(base.device.type, (torch.distributed.get_world_size(),)) if sharded else None
-    with reusing_memory(base.device):
+    with reusing_memory(torch.device("cpu")):  # every weight passes through the host
         for name in progress("Loading", "layers", keys):
             layer = _compressed(model.get_submodule(name), keys[name], base)
             model.set_submodule(name, ShardedLinear(layer, mesh) if sharded else layer)
