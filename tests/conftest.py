@@ -1,14 +1,21 @@
 import gc
 import os
+import re
 import tempfile
 from functools import cache
 
 import pytest
 
 
+def wants_gpu(markers):
+    return any(
+        not negation for negation in re.findall(r"(not\s+)?\b(?:gpu|paging)\b", re.sub(r"not\s*\(.*?\)", "", markers))
+    )
+
+
 def pytest_configure(config):
     """All but the GPU tests run on the CPU, wherever they are. None leaves anything in the user's caches."""
-    if config.option.markexpr not in ("gpu", "paging"):
+    if not wants_gpu(config.option.markexpr):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run side by side
     scratch = tempfile.TemporaryDirectory()
@@ -24,6 +31,8 @@ def pytest_runtest_setup(item):
     import torch
 
     if (item.get_closest_marker("gpu") or item.get_closest_marker("paging")) and not torch.cuda.is_available():
+        if wants_gpu(item.config.option.markexpr):
+            pytest.fail("-m asks for the GPU tests, and torch finds no GPU", pytrace=False)
         pytest.skip("needs a GPU, and -m gpu or -m paging")
 
 

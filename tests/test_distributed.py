@@ -7,6 +7,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import qlora_kit
 from qlora_kit.training.run import Run
@@ -30,6 +31,8 @@ def as_rank(rank, port, config, overrides, capacities):
 
     with squeezed(pytest.MonkeyPatch(), *capacities):
         qlora_kit.train(config, *overrides)
+    patience = torch.distributed.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+    assert patience.total_seconds() > 12 * 3600  # one may wait for another's download, or its data
 
 
 def start_pair(config, *overrides, capacities=(999,) * 4):

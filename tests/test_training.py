@@ -1,5 +1,6 @@
 import json
 import math
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from qlora_kit.cli import main
 from qlora_kit.config import Train
 from qlora_kit.model.scorer import Scorer
 from qlora_kit.training.optimizer import learning_rate
+from qlora_kit.training.step import Stepper
 
 import tiny
 
@@ -119,6 +121,22 @@ def test_float16_redoes_a_step_that_overflows(config, monkeypatch, tmp_path):
         [line["grad_norm"] for line in expected.metrics], rel=0.02
     )
     assert 1 < json.loads((run.path / "checkpoints/step-6/state.json").read_text())["progress"]["loss_scale"] < 2**24
+
+
+def test_a_batch_that_no_scale_can_mend_leaves_the_scale_alone(config, monkeypatch):
+    backward = Stepper.backward
+
+    def third_is_poisoned(self, examples, scale):
+        loss = backward(self, examples, scale)
+        self.gradient[0] += math.nan if len((run_folder / "metrics.jsonl").read_text().splitlines()) == 2 else 0
+        return loss
+
+    run_folder = Path(config["output_dir"])
+    monkeypatch.setattr("qlora_kit.training.loop.FLOAT16_SCALE", 256.0)
+    monkeypatch.setattr(Stepper, "backward", third_is_poisoned)
+    run = qlora_kit.train(config, "quantization.compute_dtype=float16")
+    assert [line["step"] for line in run.metrics if line["grad_norm"] is None] == [3]
+    assert json.loads((run.path / "checkpoints/step-6/state.json").read_text())["progress"]["loss_scale"] == 256
 
 
 def test_what_the_user_sees(config_file, tmp_path, capsys):

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import platform
 import sys
 
 # A CPU's bfloat16 products keep a compiled kernel for each shape that they meet, in two caches of 1,024 entries.
@@ -9,6 +10,11 @@ import sys
 KERNELS_KEPT, KERNEL_BYTES = 128, 600_000
 os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(KERNELS_KEPT))
 os.environ.setdefault("LRU_CACHE_CAPACITY", str(KERNELS_KEPT))
+
+# Packs differ in size, and with fixed segments their blocks fragment a GPU's memory until a pass that should fit
+# doesn't. WSL's drivers fail on expandable ones.
+if "microsoft" not in platform.release().lower() and "PYTORCH_ALLOC_CONF" not in os.environ:
+    os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 # On CPUs with AVX512-BF16, importing bitsandbytes fetches an inference kernel from the hub and runs its code. We
 # never call that kernel, so the package that would fetch it is hidden for the length of the import.

@@ -32,7 +32,8 @@ class Base:
         if not repo.file("config.json"):
             raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
         self.format = find_format(repo.json("config.json"))
-        self.dtype = compute_dtype(quantization.compute_dtype, device)
+        config = repo.load(AutoConfig)
+        self.dtype = compute_dtype(quantization.compute_dtype, device, config.get_text_config().model_type)
         # Weights are rounded to this before they are quantized, so it decides some of their 4-bit codes.
         self.rounded_to = getattr(torch, trained_in) if trained_in else self.dtype
         kind = quantization.type
@@ -44,7 +45,6 @@ class Base:
         self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
         self.to_4bit = kind in ("nf4", "fp4")
 
-        config = repo.load(AutoConfig)
         for name in ("quantization_config", "compression_config"):
             vars(config).pop(name, None)
         try:

@@ -11,12 +11,13 @@ from peft.tuners.lora import LoraLayer
 from torch import nn
 from transformers import DynamicCache, GenerationConfig
 
-from qlora_kit.model.device import free_memory
+from qlora_kit.model.device import free_memory, without_cudnn_attention
 from qlora_kit.model.linear import Projection, dense_weight
 from qlora_kit.model.paths import replace_module
 
 
 @torch.no_grad()
+@without_cudnn_attention()
 def generate(
     model: nn.Module,
     prompts: Sequence[list[int]],

@@ -39,9 +39,8 @@ class Loop:
             while progress.step < steps and not self._has_stalled():
                 step = progress.step + 1
                 examples, rate = self.job.batches(step), learning_rate(settings, step, steps)
-                loss, norm = self._gradient(examples)
+                loss, norm = self._take_step(examples, rate)
                 if math.isfinite(loss + norm):
-                    self.optimizer.step(rate)
                     bad_steps = 0
                 else:
                     bad_steps += 1
@@ -73,18 +72,23 @@ class Loop:
             save()
         return "done" if progress.step == steps else "early"
 
-    def _gradient(self, examples: list[Example]) -> tuple[float, float]:
-        """Leave the clipped gradient for the optimizer, and return the loss and the norm before clipping."""
-        progress, gradient = self.progress, self.optimizer.gradient
+    def _take_step(self, examples: list[Example], rate: float) -> tuple[float, float]:
+        """Returns the loss, and the gradient's norm before clipping. Unless both are finite, nothing has changed."""
+        progress, gradient, scale = self.progress, self.optimizer.gradient, self.progress.loss_scale
         while True:
-            on_device = self.stepper.backward(examples, progress.loss_scale), _norm(gradient) / progress.loss_scale
+            on_device = self.stepper.backward(examples, scale), _norm(gradient) / scale
             loss, norm = torch.stack(on_device).tolist()  # the step's one wait for the device
-            if math.isfinite(norm) or not math.isfinite(loss) or progress.loss_scale <= 1:
+            if math.isfinite(loss + norm):
                 break
-            progress.loss_scale, progress.steps_at_scale = progress.loss_scale / 2, 0  # float16 overflowed: redo it
-        factor = min(1, (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) / progress.loss_scale
+            if scale <= 1 or not math.isfinite(loss):
+                return loss, norm  # the scale was not the cause, so it stays as it was
+            scale /= 2  # float16 may have overflowed
+        if scale < progress.loss_scale:
+            progress.loss_scale, progress.steps_at_scale = scale, 0
+        factor = min(1, (self.settings.max_grad_norm or math.inf) / (norm + 1e-6)) / scale
         if factor != 1:
             gradient.mul_(factor)
+        self.optimizer.step(rate)
         progress.steps_at_scale += 1
         if self.scales_loss and progress.steps_at_scale == GROW_SCALE_AFTER:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0

@@ -21,6 +21,12 @@ _spare_pages: list[Tensor] = []
 
 
 class _AdamW(bitsandbytes.optim.optimizer.Optimizer2State):
+    def step(self) -> None:
+        """bitsandbytes' own step, for one parameter, and without its two waits for the device."""
+        group = self.param_groups[0]
+        self.prefetch_state(group["params"][0])
+        self.update_step(group, group["params"][0], 0, 0)
+
     def get_state_buffer(self, p: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         """bitsandbytes never frees managed memory, so a later run in this process takes over an earlier one's."""
         fitting = [i for i, b in enumerate(_spare_pages) if b.dtype == dtype and len(b) >= len(p) and self.is_paged]
@@ -59,6 +65,8 @@ class Optimizer:
         self.inner.step()
 
     def state(self) -> dict[str, Tensor]:
+        if self.weights.is_cuda:
+            torch.cuda.synchronize()  # to PyTorch, paged state is on the host, where it would be read without waiting
         state = {name: torch.as_tensor(value) for name, value in self.inner.state[self.weights].items()}
         return {"weights": self.weights.data, **state}
 
