@@ -14,6 +14,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +35,21 @@ class Example:
         return self.ids[: self.targets[-1]]
 
 
+class Size(NamedTuple):
+    """What a pack's memory and the shapes of its tensors depend on. The plan fills it with arrays, for many packs."""
+
+    rows: Any
+    scored: Any  # pairs of a row and a next token
+    examples: Any
+    tokens: Any  # of all the examples, as if they shared nothing
+    longest: Any
+
+    @staticmethod
+    def of_one(rows: int) -> "Size":
+        """One example, all of which is learned."""
+        return Size(rows, rows, 1, rows, rows)
+
+
 @dataclass(frozen=True, eq=False)
 class Pack:
     examples: Sequence[Example]
@@ -44,9 +60,15 @@ class Pack:
     rows: np.ndarray  # with `wanted`: the distinct (row, next token) pairs to score, in row order
     wanted: np.ndarray
     pair: np.ndarray  # for each learned token of each example in turn, its index in `rows`
+    padding: int = 0  # rows at the end that belong to no example
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @cached_property
+    def size(self) -> Size:
+        lengths = [len(example.inputs) for example in self.examples]
+        return Size(len(self), len(self.rows), len(lengths), sum(lengths) + self.padding, max(lengths))
 
     def per_example(self, values: np.ndarray) -> list[np.ndarray]:
         """Values given per pair, as an array for each example with one for each of its learned tokens."""
@@ -89,20 +111,31 @@ def padded(pack: Pack, rows: int, pairs: int) -> Pack:
     tokens, positions, seeds = (np.pad(x, (0, rows - len(x))) for x in (pack.tokens, pack.positions, pack.seeds))
     ends = np.append(pack.subtree_end, np.arange(len(pack), rows) + 1)
     scored, wanted = (np.pad(x, (0, pairs - len(x))) for x in (pack.rows, pack.wanted))
-    return Pack(pack.examples, tokens, positions, ends, seeds, scored, wanted, pack.pair)
+    return Pack(
+        pack.examples, tokens, positions, ends, seeds, scored, wanted, pack.pair, pack.padding + rows - len(pack)
+    )
 
 
-def split(examples: Sequence[Example], cost: Callable[[np.ndarray], np.ndarray], share: bool = True) -> list[list[int]]:
+def split(examples: Sequence[Example], cost: Callable[[Size], np.ndarray], share: bool = True) -> list[list[int]]:
     """The cheapest division of the examples into packs, as lists of indices.
 
-    `cost` prices packs by their rows, and is infinite for those that don't fit; an example that fits nowhere gets a
+    `cost` prices packs by their size, and is infinite for those that don't fit; an example that fits nowhere gets a
     pack of its own. Packs are runs of the depth-first order, so a cut pays for computing one prefix again.
     """
     order, starts, ends = _extents(examples, share)
+    lengths, learned = ends - starts, np.array([len(examples[index].targets) for index in order])
     best, first = np.zeros(len(order) + 1), np.zeros(len(order) + 1, np.int64)
     for last in range(len(order)):
         earliest = max(0, last - 1023)  # bounds the search on the thousands of examples of an evaluation
-        prices = cost(ends[last] - starts[earliest : last + 1])
+        backwards = np.arange(last, earliest - 1, -1)  # each pack that ends here has one more example than the last
+        sizes = Size(
+            rows=ends[last] - starts[backwards],
+            scored=learned[backwards].cumsum(),
+            examples=last + 1 - backwards,
+            tokens=lengths[backwards].cumsum(),
+            longest=np.maximum.accumulate(lengths[backwards]),
+        )
+        prices = cost(sizes)[::-1]
         prices[-1] = min(prices[-1], 1e9)
         totals = best[earliest : last + 1] + prices
         best[last + 1], first[last + 1] = totals.min(), earliest + totals.argmin()

@@ -5,20 +5,26 @@ import pytest
 import torch
 
 import qlora_kit
-from qlora_kit.model.flex import FlexForest
-from qlora_kit.model.graphs import Graphs
+from qlora_kit.model.attention import ForestAttention
+from qlora_kit.model.graphs import common_sizes
 from qlora_kit.model.recompute import Thrift
+from qlora_kit.model.varlen import run_arrays
 from qlora_kit.packing import build_pack
 from qlora_kit.training.optimizer import Optimizer
 
 import tiny
-from test_cuda_on_cpu import flex_inputs
 from test_kernels import dense_attention
 from test_paths import PATHS, our_gradients, prepared
 from test_runs import interrupted
 from test_training import losses
 
 gpu = pytest.mark.gpu
+
+
+@pytest.fixture(autouse=True)
+def no_kernel_is_dropped(capsys):
+    yield
+    assert "Going on without" not in capsys.readouterr().err
 
 
 @gpu
@@ -34,30 +40,37 @@ def test_gradients_against_stock(family, name, compiled):
 
 
 @gpu
-@pytest.mark.parametrize(("window", "cap"), [(None, None), (150, 1.5)])
-def test_flex_attention_forward_and_backward(window, cap):
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("width", [64, 256, 512])
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (150, None), (150, 1.5)])
+def test_attention_forward_and_backward(dtype, tolerance, width, window, cap):
     for seed in range(3):
-        pack, inputs = flex_inputs(seed, window, "cuda")
-        qkv = [torch.randn(len(pack), heads, 64, device="cuda", requires_grad=True) for heads in (4, 2, 2)]
-        with torch.compiler.set_stance("fail_on_recompile" if seed else "default"):
-            outputs = FlexForest(inputs)(*qkv, 0.3, window, cap), dense_attention(pack, window, cap)(*qkv)
+        pack = build_pack(tiny.forest(seed, count=3 + seed, longest=300))
+        inputs = {name: torch.tensor(array, device="cuda") for name, array in run_arrays(pack, pack.size).items()}
+        qkv = [torch.randn(len(pack), heads, width, device="cuda", dtype=dtype).requires_grad_() for heads in (4, 2, 2)]
+        attend = ForestAttention(pack, pack.size, inputs)
+        outputs = attend(*qkv, 0.3, window, cap), dense_attention(pack, window, cap)(*(x.float() for x in qkv))
         got, expected = (torch.cat([y.detach(), *torch.autograd.grad(y.square().sum(), qkv)], 1) for y in outputs)
-        assert tiny.error(got, expected) < 1e-3
+        assert tiny.error(got, expected) < tolerance
 
 
 @gpu
-def test_graphs_replay_and_nothing_waits_for_the_device(family):
-    loaded, scorer = prepared(family("llama")[1], "auto", compiled=True)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_graphs_replay_and_nothing_waits_for_the_device(family, compiled):
+    loaded, scorer = prepared(family("llama")[1], "auto", compiled=compiled)
     flat = Optimizer([p for p in loaded.model.parameters() if p.requires_grad], "adamw", 0).gradient
-    packs, results = [build_pack(tiny.forest(seed, count=4)) for seed in range(4)], []
-    for scorer.graphs in (None, Graphs(flat)):
+    packs, results = [build_pack(tiny.forest(seed, count=4)) for seed in range(8)], []
+    for sizes in ({}, common_sizes(packs, repeats=10)):
+        scorer.record_graphs(sizes, flat, dropout=False)
         flat.zero_()
-        for index, pack in enumerate(packs):
-            torch.cuda.set_sync_debug_mode("error" if index > 1 else "default")
-            scorer.backward(pack, np.ones(len(pack.rows)), Thrift(), False)
-        torch.cuda.set_sync_debug_mode("default")
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            for pack in packs:
+                scorer.backward(pack, np.ones(len(pack.rows)), Thrift(), False)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         results.append(flat.clone())
-    assert [recording.is_checked for recording in scorer.graphs.recordings.values()] == [True]
+    assert scorer.graphs
     assert tiny.error(*results) < 0.02
 
 
@@ -76,7 +89,8 @@ def test_a_run_in_16_bits_follows_float32(config, monkeypatch, dtype, compile_fr
 @gpu
 def test_real_out_of_memory_is_absorbed(config, tmp_path, capsys):
     config["model"] = tiny.make_model(tmp_path / "model", intermediate_size=8192, num_hidden_layers=8)
-    config["data"]["train"], config["train"] = tiny.pairs(512), {"batch_size": 256, "optimizer": "adamw", "samples": 0}
+    config["data"]["train"] = tiny.pairs(512)
+    config["train"] = {"batch_size": 256, "optimizer": "adamw", "samples": 0, "memory_limit": "12GiB"}
     expected = losses(qlora_kit.train(config))
     torch.cuda.set_per_process_memory_fraction(2**30 / torch.cuda.mem_get_info()[1])
     try:

@@ -5,11 +5,10 @@ import pytest
 import torch
 from torch import nn
 
-from qlora_kit.model import attention, head
-from qlora_kit.model.flex import BLOCK, padded_rows, visible_blocks
+from qlora_kit.model import head, tiles
 from qlora_kit.model.kernels import Kernels, Norm, Rotate, SwiGLU
 from qlora_kit.model.linear import Projection, project
-from qlora_kit.packing import build_pack, padded
+from qlora_kit.packing import build_pack
 
 from tiny import error, forest
 
@@ -21,10 +20,13 @@ def agree(function, reference, *shapes, device="cpu"):
     inputs = [torch.randn(shape, device=device, requires_grad=True) for shape in shapes]
     got, expected = function(*inputs), reference(*inputs)
     upstream = torch.randn_like(expected)
-    pairs = zip(
-        torch.autograd.grad(got, inputs, upstream), torch.autograd.grad(expected, inputs, upstream), strict=True
-    )
-    return max(error(a.detach(), b.detach()) for a, b in [(got, expected), *pairs]) < 1e-5
+    results = []
+    for y in (got, expected):
+        y.backward(upstream)
+        results.append([y, *(x.grad for x in inputs)])
+        for x in inputs:
+            x.grad = None
+    return max(error(a.detach(), b.detach()) for a, b in zip(*results, strict=True)) < 1e-5
 
 
 def dense_mask(pack, window):
@@ -46,9 +48,7 @@ def dense_attention(pack, window, cap):
 
 def test_norm():
     weight = torch.randn(7)
-    assert agree(
-        lambda x: Norm.apply(Kernels(), x, weight, 0.1), lambda x: torch.rms_norm(x, [7], weight, 0.1), (5, 3, 7)
-    )
+    assert agree(lambda x: Norm.apply(x, weight, 0.1), lambda x: torch.rms_norm(x, [7], weight, 0.1), (5, 3, 7))
 
 
 def test_rope():
@@ -126,12 +126,10 @@ def test_dropout_masks_look_independent():
 
 
 @pytest.mark.parametrize("seed", range(4))
-@pytest.mark.parametrize(("window", "cap", "fused"), [(None, None, False), (9, 1.5, False), (9, None, True)])
-def test_tiled_attention(seed, window, cap, fused, monkeypatch):
-    if fused:
-        monkeypatch.setattr(attention, "PlainTile", attention.FusedTile)
+@pytest.mark.parametrize(("window", "cap"), [(None, None), (9, 1.5), (9, None)])
+def test_tiled_attention(seed, window, cap):
     pack = build_pack(forest(seed, count=9, longest=10 + 50 * seed))
-    tiled, n = attention.TiledAttention(pack, CPU), len(pack)
+    tiled, n = tiles.TiledAttention(pack, CPU), len(pack)
     assert agree(
         lambda *x: tiled(*x, 0.3, window, cap), dense_attention(pack, window, cap), (n, 6, 8), (n, 2, 8), (n, 2, 8)
     )
@@ -143,21 +141,6 @@ def test_attention_in_bfloat16_keeps_its_scores_in_float32():
     pack, before = build_pack(forest(0, count=9, longest=200)), torch.backends.mkldnn.matmul.fp32_precision
     q, k, v = (torch.randn(len(pack), heads, 32) for heads in (6, 2, 2))
     q, k, v = (x.bfloat16() for x in (q, k + 100, v))
-    got = attention.TiledAttention(pack, CPU)(q, k, v, 0.25, None, None)
+    got = tiles.TiledAttention(pack, CPU)(q, k, v, 0.25, None, None)
     assert error(got, dense_attention(pack, None, None)(q.double() * (0.25 / 0.3), k.double(), v.double())) < 0.01
     assert torch.backends.mkldnn.matmul.fp32_precision == before
-
-
-@pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("window", [None, 50, 300])
-def test_block_mask_against_a_dense_one(seed, window):
-    pack = build_pack(forest(seed, longest=600))
-    pack = padded(pack, padded_rows(len(pack)), len(pack.rows))
-    blocks = dense_mask(pack, window).reshape(len(pack) // BLOCK, BLOCK, -1, BLOCK)
-    masked, whole = visible_blocks(pack, window)
-    assert not (masked & whole).any()
-    assert blocks.all((1, 3))[whole].all()
-    assert not blocks.any((1, 3))[~(masked | whole)].any()
-    if not window:  # nor is any work wasted
-        assert (whole == blocks.all((1, 3))).all()
-        assert ((masked | whole) == blocks.any((1, 3))).all()

@@ -15,13 +15,16 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.cli import main
-from qlora_kit.model import KERNEL_BYTES, KERNELS_KEPT
+from qlora_kit.config import Quantization
+from qlora_kit.hub import find_repo
+from qlora_kit.model import KERNEL_BYTES, KERNELS_KEPT, container, device
+from qlora_kit.model.base import Base
 from qlora_kit.model.footprint import Footprint
 from qlora_kit.model.kernels import Rotate
 from qlora_kit.model.plan import Plan
 from qlora_kit.model.recompute import Thrift
 from qlora_kit.model.scorer import Scorer
-from qlora_kit.packing import Example, build_pack
+from qlora_kit.packing import Example, Size, build_pack
 from qlora_kit.training.memory import Memory
 
 import tiny
@@ -63,7 +66,7 @@ def squeezed(monkeypatch, *capacities):
         patch.setattr(Memory, "plan", small)
         patch.setattr("qlora_kit.model.plan.SLICE", {"cpu": 16})
         patch.setattr(
-            Plan, "attempt", lambda s, pack, f: passes.append((len(pack), s.thrift(len(pack)))) or attempt(s, pack, f)
+            Plan, "attempt", lambda s, pack, f: passes.append((len(pack), s.thrift(pack.size))) or attempt(s, pack, f)
         )
         yield passes
 
@@ -124,12 +127,12 @@ def test_an_example_that_cant_fit_is_refused_before_weights_load(config, monkeyp
 def test_only_what_memory_demands_is_recomputed_and_a_long_prefix_costs_little(family):
     footprint = Footprint.of(qlora_kit.load(family("llama")[0]).base, "fused", 4)
     footprint = Footprint(**vars(footprint) | {"layers": 30})
-    plan = Plan(footprint, footprint.bytes(540, Thrift()), np.inf)
-    assert plan.thrift(540) == Thrift()
+    plan = Plan(footprint, footprint.bytes(Size.of_one(540), Thrift()), np.inf)
+    assert plan.thrift(Size.of_one(540)) == Thrift()
     assert (
-        footprint.bytes(900, Thrift(plan.thrift(900).layers - 1))
+        footprint.bytes(Size.of_one(900), Thrift(plan.thrift(Size.of_one(900)).layers - 1))
         > plan.budget
-        >= footprint.bytes(900, plan.thrift(900))
+        >= footprint.bytes(Size.of_one(900), plan.thrift(Size.of_one(900)))
     )
     examples = [Example(np.array([7] * 500 + [100 + n] * 21, np.int32), np.arange(521) > 515) for n in range(64)]
     assert sum(len(pack) for _, pack in plan.packs(examples)) <= 2 * 500 + 64 * 20  # 32 packs of two would be 17,280
@@ -146,7 +149,7 @@ def test_footprint_against_counted_tensors(tmp_path, name, thrift):
     pack = build_pack([Example(np.arange(600, dtype=np.int32) % 300, np.arange(600) > 0)])
     with LiveBytes() as counted:
         scorer.backward(pack, np.ones(599), thrift, False)
-    planned = Footprint.of(loaded.base, scorer.fast.name, 4).bytes(len(pack), thrift)
+    planned = Footprint.of(loaded.base, scorer.fast.name, 4).bytes(pack.size, thrift)
     assert 0.97 < planned / counted.peak < (1.4 if thrift.layers == 8 else 1.1 if scorer.fast.name == "fused" else 1.25)
 
 
@@ -187,3 +190,38 @@ for rows in range(200, 1200):
 """
     first, last = map(int, subprocess.check_output([sys.executable, "-c", program]).split())
     assert last - first < 1.5 * KERNELS_KEPT * KERNEL_BYTES
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {  # a job inside a group that has the limit
+            "proc/self/cgroup": "0::/pod/job\n",
+            "sys/fs/cgroup/pod/job/memory.max": "max\n",
+            "sys/fs/cgroup/pod/memory.max": "9000\n",
+            "sys/fs/cgroup/pod/memory.current": "5000\n",
+            "sys/fs/cgroup/pod/memory.stat": "anon 4000\nactive_file 300\ninactive_file 700\n",
+        },
+        {  # version 1, where the container sees its own group as the root
+            "proc/self/cgroup": "4:memory:/docker/abc\n",
+            "sys/fs/cgroup/memory/memory.limit_in_bytes": "9000\n",
+            "sys/fs/cgroup/memory/memory.usage_in_bytes": "5000\n",
+            "sys/fs/cgroup/memory/memory.stat": "total_inactive_file 1000\n",
+        },
+    ],
+)
+def test_a_containers_limit_is_what_is_free(tmp_path, monkeypatch, files):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.setattr(container, "ROOT", tmp_path)
+    assert device.free_memory(torch.device("cpu")) == 5000
+
+
+def test_on_a_gpu_the_plan_counts_the_keys_that_a_shared_prefix_gathers(family):
+    footprint = Footprint.of(Base(find_repo(family("llama")[0]), Quantization(), torch.device("cuda")), "fused", 4)
+    examples = [Example(np.array([7] * 900 + [100 + n, 5], np.int32), np.arange(902) > 900) for n in range(200)]
+    plan = Plan(footprint, 4 * footprint.bytes(Size.of_one(1100), Thrift()), np.inf)
+    sizes = [pack.size for _, pack in plan.packs(examples)]
+    assert 1 < len(sizes) < 20  # by its 1,100 rows alone, one pack would fit
+    assert all(footprint.bytes(size, plan.thrift(size)) <= plan.budget for size in sizes)

@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from qlora_kit.packing import build_pack, computed_rows, depth_first, divide, padded, split
+from qlora_kit.packing import Size, build_pack, computed_rows, depth_first, divide, padded, split
 
 from tiny import forest
 
@@ -50,10 +50,20 @@ def test_split_is_the_cheapest_that_fits(seed):
     def cost(rows):
         return np.where(rows > 45, np.inf, rows + 7.0)
 
-    groups = split(examples, cost)
+    groups = split(examples, lambda size: cost(size.rows))
     assert sorted(index for group in groups for index in group) == list(range(len(examples)))
     best = min(cost(sizes(examples, cut)).sum() for n in range(len(examples)) for cut in all_cuts(examples, n))
     assert cost(sizes(examples, groups)).sum() == best < np.inf
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_split_prices_each_pack_by_its_own_size(seed):
+    examples, priced = forest(seed), []
+    split(examples, lambda size: priced.append(size) or size.rows * 1.0)
+    ordered = [examples[index] for index in depth_first(examples)[0]]
+    for count, size in enumerate(np.array(priced[-1]).T, 1):
+        real = build_pack(ordered[-count:]).size
+        assert Size(*size)._replace(scored=real.scored) == real and Size(*size).scored >= real.scored
 
 
 @pytest.mark.parametrize("seed", range(8))

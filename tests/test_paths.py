@@ -5,11 +5,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from bitsandbytes.functional import has_avx512bf16
 
 import qlora_kit
-from qlora_kit.model import block
+from qlora_kit.config import Lora
+from qlora_kit.model import adapter, block, linear
+from qlora_kit.model.attention import ForestAttention
 from qlora_kit.model.footprint import Footprint
-from qlora_kit.model.paths import PackedPath
 from qlora_kit.model.plan import Plan
 from qlora_kit.model.probe import TEXT, choose_path
 from qlora_kit.model.recompute import Thrift
@@ -21,8 +23,8 @@ PATHS = dict.fromkeys(tiny.FAMILIES, "packed") | {"hybrid": "stock"}
 PATHS |= dict.fromkeys(["llama", "tied", "mistral", "qwen2", "qwen3"], "fused")
 
 
-def prepared(adapter, dtype="float32", quantization="nf4", **options):
-    loaded = qlora_kit.load(adapter, quantization=quantization, dtype=dtype)
+def prepared(folder, dtype="float32", quantization="nf4", **options):
+    loaded = qlora_kit.load(folder, quantization=quantization, dtype=dtype)
     return loaded, choose_path(loaded.model, loaded.chat.tokenizer(TEXT).input_ids, **options)
 
 
@@ -55,7 +57,7 @@ def test_bfloat16_is_no_less_exact_than_stock(family, name):
         tiny.stock_loss(stock, examples)
         results.append(tiny.gradients(stock))
     loaded, scorer = prepared(family(name)[1], "bfloat16")
-    assert scorer.fast.name == PATHS[name] or name == "moe", scorer.rejected  # rounding can change a token's experts
+    assert scorer.fast.name == PATHS[name], scorer.rejected
     got = our_gradients(loaded, scorer, examples)[1]
     assert tiny.overall_error(got, results[0]) < 1.5 * tiny.overall_error(results[1], results[0])
 
@@ -84,11 +86,21 @@ def test_editing_one_example_leaves_the_others_unchanged(family, name):
 @pytest.mark.parametrize("kind", ["fp4", "none"])
 def test_other_adapters_and_bases(family, tmp_path, settings, kind):
     model = family("llama")[0]
-    adapter = tiny.random_adapter(model, tmp_path, **settings)
-    stock = tiny.stock_tuned(model, adapter, kind=kind)
+    folder = tiny.random_adapter(model, tmp_path, **settings)
+    stock = tiny.stock_tuned(model, folder, kind=kind)
     tiny.stock_loss(stock, tiny.forest())
-    loaded, scorer = prepared(adapter, quantization=kind)
+    loaded, scorer = prepared(folder, quantization=kind)
     assert scorer.fast.name == ("packed" if "use_dora" in settings else "fused"), scorer.rejected
+    assert tiny.worst_error(our_gradients(loaded, scorer, tiny.forest())[1], tiny.gradients(stock)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["tied", "gemma3"])
+def test_trained_rows_of_tied_and_scaled_embeddings(family, tmp_path, name):
+    folder = tiny.random_adapter(family(name)[0], tmp_path, trainable_token_indices=[*range(200, 100, -1), 7])
+    stock = tiny.stock_tuned(family(name)[0], folder)
+    tiny.stock_loss(stock, tiny.forest())
+    loaded, scorer = prepared(folder)
+    assert not scorer.rejected
     assert tiny.worst_error(our_gradients(loaded, scorer, tiny.forest())[1], tiny.gradients(stock)) < 1e-4
 
 
@@ -100,15 +112,51 @@ def test_the_probe_rejects_a_wrong_kernel(family, monkeypatch):
         assert "differ" in scorer.rejected[0]
 
 
-def test_a_window_that_lives_only_in_the_mask_limits_packing(family, monkeypatch):
-    loaded = qlora_kit.load(family("phi3")[1], dtype="float32")
-    monkeypatch.setattr(loaded.model.config, "sliding_window", 20)
-    path = PackedPath(loaded.model)
-    monkeypatch.setattr(loaded.model.config, "sliding_window", None)  # so its layers never pass one
-    scorer = loaded.scoring()[0]
-    scorer.fast = path
-    scorer.score(build_pack(tiny.forest()), Thrift())
-    assert path.longest == 20
+def new_adapter(folder, dtype):
+    """As a run starts, with a B of zeros."""
+    loaded = qlora_kit.load(folder, quantization="nf4", dtype=dtype)
+    adapter.new_adapter(loaded.model, loaded.base, Lora(), [], 0)
+    return loaded.model, loaded.chat.tokenizer(TEXT).input_ids
+
+
+def wrong_da(monkeypatch, model):
+    add, is_a = linear._add_gradient, {p: "lora_A" in name for name, p in model.named_parameters()}
+    monkeypatch.setattr(linear, "_add_gradient", lambda p, g, scale: add(p, g, scale * (1.5 if is_a[p] else 1)))
+
+
+def one_wrong_layer(monkeypatch, model):
+    """Its adapter's scale is half what it should be."""
+    of, layer = linear.Projection.of, model.model.layers[-2].self_attn.k_proj
+    halved = lambda m, keys: replace(of(m, keys), scale=m.scaling["default"] / 2)  # noqa: E731
+    monkeypatch.setattr(linear.Projection, "of", lambda m, keys: (halved if m is layer else of)(m, keys))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("real", [False, pytest.param(True, marks=pytest.mark.hub)])
+@pytest.mark.parametrize(("fault", "named"), [(wrong_da, "lora_A"), (one_wrong_layer, "")])
+def test_the_probe_rejects_a_fault_in_the_adapters(family, monkeypatch, dtype, real, fault, named):
+    if real and (dtype == "float32" or not has_avx512bf16()):
+        pytest.skip("only bfloat16 is hard, and it is slow where it is emulated")
+    model, sample = new_adapter("HuggingFaceTB/SmolLM2-135M" if real else family("llama")[0], dtype)
+    assert not choose_path(model, sample).rejected
+    fault(monkeypatch, model)
+    scorer = choose_path(model, sample)
+    assert scorer.fast is scorer.stock
+    assert all("differs" in reason and named in reason for reason in scorer.rejected)
+    assert not any(p.any() for name, p in model.named_parameters() if "lora_B" in name)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("name", ["mistral", "gemma3"])
+@pytest.mark.parametrize("wrong", [lambda window: window + 1, lambda window: None], ids=["one more", "none"])
+def test_a_wrong_window_limits_packing_to_examples_inside_it(tmp_path, monkeypatch, dtype, name, wrong):
+    model, sample = new_adapter(tiny.make_model(tmp_path, name, sliding_window=512), dtype)
+    assert choose_path(model, sample).fast.longest == np.inf
+    attend = ForestAttention.__call__
+    monkeypatch.setattr(ForestAttention, "__call__", lambda *x: attend(*x[:5], x[5] and wrong(x[5]), x[6]))
+    scorer = choose_path(model, sample)
+    assert (scorer.fast.longest, model.config.sliding_window) == (512, 512)
+    assert "past its window" in scorer.rejected[0]
 
 
 @pytest.mark.parametrize("name", ["llama", "gemma2"])

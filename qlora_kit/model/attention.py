@@ -1,24 +1,20 @@
-"""Attention over a pack's forest, in tiles of consecutive rows.
+"""Attention over a pack's forest, by the fastest kernel that is right for each layer on this device."""
 
-The keys that a tile can see are the ancestors of its first row, and its own rows. So the work follows the lengths of
-the examples and not that of the pack, and no mask is larger than a tile. Weights are computed again in the backward
-pass, not kept. Tensors are [rows, heads, width].
-"""
-
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Callable
+from functools import cache, cached_property
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
 
-from qlora_kit.model.device import to_device
-from qlora_kit.packing import Pack
+from qlora_kit.model.device import capability, to_device
+from qlora_kit.model.tiles import TiledAttention
+from qlora_kit.model.trial import check_close, falling_back, random_tensors
+from qlora_kit.model.varlen import Flash, MemoryEfficient, Runs, VarlenAttention, VarlenKernel, run_arrays
+from qlora_kit.packing import Example, Pack, Size, build_pack, padded
 
-TILE = {"cpu": 144, "cuda": 512}  # rows
+TRIAL_WINDOW = 9  # short, so that one key too many or too few shows
 
 
 class Attention(Protocol):
@@ -27,162 +23,84 @@ class Attention(Protocol):
     ) -> Tensor: ...
 
 
-@dataclass
-class Tile:
-    rows: slice
-    keys: slice | Tensor
-    bias: Tensor  # [rows, 1, n]: 0 or -inf for the last n keys; all rows see the keys before those
+class Heads(NamedTuple):
+    """All of a layer's attention that a kernel's fitness depends on."""
 
-    def seen(self, x: Tensor) -> Tensor:
-        return x[:, self.keys] if isinstance(self.keys, slice) else x.index_select(1, self.keys)
+    device: torch.device
+    dtype: torch.dtype
+    queries: int  # heads of each kind
+    keys: int
+    width: int
+    value_width: int
+    has_window: bool
+    has_cap: bool
 
 
-class TiledAttention:
-    def __init__(self, pack: Pack, device: torch.device):
-        self.pack, self.device = pack, device
-        self.size = TILE[device.type]
-        self.tiles: dict[int | None, list[Tile]] = {}
+class ForestAttention:
+    """For one pass over one pack. Tensors are [rows, heads, width]."""
+
+    def __init__(self, pack: Pack, size: Size, inputs: dict[str, Tensor]):
+        self.pack, self.size, self.inputs = pack, size, inputs
 
     def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-        window = window if window and window <= self.pack.positions.max() else None
-        if window not in self.tiles:
-            self.tiles[window] = [self._tile(rows, window) for rows in self._spans()]
-        kernel = FusedTile if self.device.type == "cuda" and not cap else PlainTile
-        return _Attend.apply(q, k, v, self.tiles[window], kernel(scale, cap))
+        if window and window >= self.size.longest:
+            window = None
+        heads = Heads(q.device, q.dtype, q.shape[1], k.shape[1], q.shape[2], v.shape[2], bool(window), bool(cap))
+        if kernel := choose_kernel(heads):
+            return VarlenAttention.apply(q, k, v, kernel, self._runs, scale, window)
+        if q.is_cuda and torch.cuda.is_current_stream_capturing():
+            raise NotImplementedError("attention in tiles is different for every pack")
+        return self._tiles(q, k, v, scale, window, cap)
 
-    def _spans(self) -> list[slice]:
-        """Tiles end where a branch does, unless that leaves them very short."""
-        branches = [*(np.flatnonzero(np.diff(self.pack.positions) != 1) + 1).tolist(), len(self.pack)]
-        spans: list[slice] = []
-        start = 0
-        for end in branches:
-            if end - start >= self.size // 2 or end == len(self.pack):
-                edges = np.linspace(start, end, max(1, round((end - start) / self.size)) + 1).astype(int).tolist()
-                spans += map(slice, edges, edges[1:])
-                start = end
-        return spans
+    @cached_property
+    def _runs(self) -> Runs:
+        return Runs.of(self.pack, self.size, self.inputs)
 
-    def _tile(self, rows: slice, window: int | None) -> Tile:
-        ends, positions = self.pack.subtree_end, self.pack.positions
-        keys = np.flatnonzero(ends[: rows.stop] > rows.start)
-        is_seen_by_all = (keys <= rows.start) & (ends[keys] >= rows.stop)
-        if window:
-            is_near = positions[keys] > positions[rows].min() - window
-            keys, is_seen_by_all = keys[is_near], np.zeros(is_near.sum(), bool)
-        masked, queries = keys[is_seen_by_all.sum() :], np.arange(rows.start, rows.stop)[:, None]
-        sees = (masked <= queries) & (queries < ends[masked])
-        if window:
-            sees &= positions[queries] - positions[masked] < window
-        bias = to_device(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None], self.device)
-        is_run = keys[-1] - keys[0] + 1 == len(keys)
-        return Tile(rows, slice(int(keys[0]), rows.stop) if is_run else to_device(keys, self.device), bias)
+    @cached_property
+    def _tiles(self) -> TiledAttention:
+        return TiledAttention(self.pack, self.inputs["key starts"].device)
 
 
-class PlainTile:
-    """softmax(cap(scale q k') + bias) v by batched products, in float32 like the fused kernels' inner sums.
-
-    The query heads that share a key head are folded into the rows: q is [key heads, rows x group, width].
-    """
-
-    dtype: torch.dtype | None = torch.float32
-
-    def __init__(self, scale: float, cap: float | None):
-        self.scale, self.cap = scale, cap
-
-    def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
-        scores, bend = _product(q * self.scale, k.mT), None
-        if self.cap:
-            bend = scores.div_(self.cap).tanh_().square().neg_().add_(1)
-            scores.mul_(self.cap)
-        scores.unflatten(1, (len(bias), -1))[..., k.shape[1] - bias.shape[-1] :].add_(bias)
-        return torch.softmax(scores, -1, out=scores), bend
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        return _product(self._weights(q, k, bias)[0], v)
-
-    def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-        weights, bend = self._weights(q, k, bias)
-        dscores = _product(dy * self.scale, v.mT)
-        torch._softmax_backward_data(dscores, weights, -1, weights.dtype, grad_input=dscores)
-        dscores = dscores if bend is None else dscores.mul_(bend)
-        return _product(dscores, k), _product(dscores.mT, q), _product(weights.mT, dy)
+def fused_kernels(heads: Heads) -> list[VarlenKernel]:
+    """Those that the device has for such heads, fastest first."""
+    kernels: list[VarlenKernel] = []
+    if heads.device.type == "cuda" and not heads.has_cap:
+        if Flash.serves(capability(heads.device), heads.dtype, heads.width, heads.value_width):
+            kernels.append(Flash())
+        if MemoryEfficient.serves(heads.width, heads.value_width, heads.has_window):
+            kernels.append(MemoryEfficient())
+    return kernels
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """MKL's batched product gives each thread whole heads, which leaves some idle if they don't divide evenly."""
-    is_mkl = a.is_cpu and torch.backends.mkldnn.matmul.fp32_precision != "bf16"
-    if not is_mkl or len(a) % torch.get_num_threads() == 0 or a[0].numel() * b.shape[2] < 2**23:
-        return torch.bmm(a, b)
-    result = a.new_empty(*a.shape[:2], b.shape[2])
-    for left, right, out in zip(a, b, result, strict=True):
-        torch.mm(left, right, out=out)
-    return result
+@cache
+def choose_kernel(heads: Heads) -> VarlenKernel | None:
+    """The first that agrees with the tiles, forward and backward. None stands for the tiles."""
+    for kernel in fused_kernels(heads):
+        with falling_back(kernel.name):
+            _try_out(kernel, heads)
+            return kernel
+    return None
 
 
-@contextmanager
-def _products_for(x: Tensor) -> Iterator[None]:
-    """For a model in bfloat16, a CPU may read the factors as bfloat16 too, as flash attention does. The scores and
-    sums stay in float32. That moves the products from MKL to oneDNN, which is over twice as fast on AMD."""
-    setting = torch.backends.mkldnn.matmul
-    before = setting.fp32_precision
-    if x.is_cpu and x.dtype == torch.bfloat16:
-        setting.fp32_precision = "bf16"
-    try:
-        yield
-    finally:
-        setting.fp32_precision = before
+def _try_out(kernel: VarlenKernel, heads: Heads) -> None:
+    """On a pack with several of a kernel's blocks, a shared prefix, a second tree and padding."""
+    sequences = [[1] * 200, [1] * 150 + [2] * 40, [3] * 9]
+    pack = build_pack([Example(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in sequences])
+    pack = padded(pack, 256, len(pack.rows))
+    inputs = {name: to_device(array, heads.device) for name, array in run_arrays(pack, pack.size).items()}
+    runs, real = Runs.of(pack, pack.size, inputs), slice(-pack.padding)
+    scale, window = 2 * heads.width**-0.5, TRIAL_WINDOW if heads.has_window else None
 
+    def outcome(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
+        widths = [heads.width, heads.width, heads.value_width, heads.value_width]
+        counts = [heads.queries, heads.keys, heads.keys, heads.queries]
+        shapes = [(len(pack), count, width) for count, width in zip(counts, widths, strict=True)]
+        q, k, v, dy = random_tensors(shapes, heads.dtype, heads.device)
+        y = attend(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())[real]
+        return [y.detach(), *torch.autograd.grad(y, (q, k, v), dy[real])]
 
-class FusedTile(PlainTile):
-    """The same through PyTorch's memory-efficient kernel, for a GPU that runs without compiled attention."""
-
-    dtype = None
-
-    def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
-        mask = q.new_zeros(len(bias), q.shape[1] // len(bias), k.shape[1])
-        mask[..., k.shape[1] - bias.shape[-1] :] = bias
-        return scaled_dot_product_attention(q[None], k[None], v[None], mask.flatten(0, 1), scale=self.scale)[0]
-
-    def backward(self, dy: Tensor, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-        with torch.enable_grad():
-            q, k, v = (x.detach().requires_grad_() for x in (q, k, v))
-            return torch.autograd.grad(self.forward(q, k, v, bias), (q, k, v), dy)
-
-
-def _by_key_head(x: Tensor, key_heads: int, dtype: torch.dtype | None) -> Tensor:
-    """[rows, heads, width] -> [key heads, rows x group, width]"""
-    x = x.unflatten(1, (key_heads, -1)).transpose(0, 1)
-    return x.to(dtype or x.dtype, memory_format=torch.contiguous_format).flatten(1, 2)
-
-
-class _Attend(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, q: Tensor, k: Tensor, v: Tensor, tiles: list[Tile], kernel: PlainTile) -> Tensor:
-        ctx.tiles, ctx.kernel = tiles, kernel
-        ctx.save_for_backward(q, k, v)
-        y = q.new_empty(len(q), k.shape[1], q.shape[1] // k.shape[1], v.shape[2])
-        k, v = (_by_key_head(x, k.shape[1], kernel.dtype) for x in (k, v))
-        with _products_for(q):
-            for t in tiles:
-                part = kernel.forward(_by_key_head(q[t.rows], len(k), kernel.dtype), t.seen(k), t.seen(v), t.bias)
-                y[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
-        return y.flatten(1, 2)
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> Any:
-        q, k, v = ctx.saved_tensors
-        dq = q.new_empty(q.shape).unflatten(1, (k.shape[1], -1))
-        k, v = (_by_key_head(x, k.shape[1], ctx.kernel.dtype) for x in (k, v))
-        dk, dv = (x.new_zeros(x.shape, dtype=torch.float32) for x in (k, v))
-        with _products_for(q):
-            for t in ctx.tiles:
-                rows = (_by_key_head(x[t.rows], len(k), ctx.kernel.dtype) for x in (dy, q))
-                part, *by_key = ctx.kernel.backward(*rows, t.seen(k), t.seen(v), t.bias)
-                dq[t.rows] = part.unflatten(1, (len(t.bias), -1)).transpose(0, 1)
-                for total, addend in zip((dk, dv), by_key, strict=True):
-                    if isinstance(t.keys, slice):
-                        total[:, t.keys] += addend
-                    else:
-                        total.index_add_(1, t.keys, addend.float())
-        dk, dv = (x.transpose(0, 1).to(dq.dtype, memory_format=torch.contiguous_format) for x in (dk, dv))
-        return dq.flatten(1, 2), dk, dv, None, None
+    # Whatever the caller does with the tensors that autograd keeps, such as recomputing them, is not for these.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        got = outcome(lambda q, k, v: VarlenAttention.apply(q, k, v, kernel, runs, scale, window))
+        expected = outcome(lambda q, k, v: TiledAttention(pack, heads.device)(q, k, v, scale, window, None))
+    check_close(got, expected, heads.dtype)

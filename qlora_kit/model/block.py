@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from qlora_kit.model.attention import Attention
-from qlora_kit.model.kernels import Kernels, Norm, Rotate, SwiGLU
+from qlora_kit.model.kernels import Kernels, Rotate, SwiGLU, rms_norm
 from qlora_kit.model.linear import Projection, project
 from qlora_kit.model.recompute import Thrift
 
@@ -39,9 +39,13 @@ class Block:
         self.out = [Projection.of(attention.o_proj, keys)]
         self.gate_up = [Projection.of(m, keys) for m in (mlp.gate_proj, mlp.up_proj)]
         self.down = [Projection.of(mlp.down_proj, keys)]
-        # Qwen sets the window layer by layer, and Mistral for the whole model.
+
+    @property
+    def window(self) -> int | None:
+        """Qwen sets it layer by layer, and Mistral for the whole model."""
+        attention = self.layer.self_attn
         is_mistral = attention.config.model_type == "mistral"
-        self.window = attention.config.sliding_window if is_mistral else getattr(attention, "sliding_window", None)
+        return attention.config.sliding_window if is_mistral else getattr(attention, "sliding_window", None)
 
     def __call__(self, x: Tensor, shared: Pass, only: Tensor | None = None) -> Tensor:
         attended, row_keys = self._attend(x, shared), shared.row_keys
@@ -51,20 +55,18 @@ class Block:
 
     def _attend(self, x: Tensor, shared: Pass) -> Tensor:
         attention = self.layer.self_attn
-        projected = project(rms_norm(self.kernels, self.layer.input_layernorm, x), self.qkv, shared.row_keys)
+        projected = project(normed(self.layer.input_layernorm, x), self.qkv, shared.row_keys)
         q, k, v = (y.unflatten(1, (-1, attention.head_dim)) for y in projected)
         if hasattr(attention, "q_norm"):
-            q, k = rms_norm(self.kernels, attention.q_norm, q), rms_norm(self.kernels, attention.k_norm, k)
+            q, k = normed(attention.q_norm, q), normed(attention.k_norm, k)
         q, k = (Rotate.apply(self.kernels, y, shared.cos, shared.sin) for y in (q, k))
         return shared.attend(q, k, v, attention.scaling, self.window, None).flatten(1)
 
     def _finish(self, x: Tensor, attended: Tensor, row_keys: Tensor | None) -> Tensor:
         x = x + project(attended, self.out, row_keys)[0]
-        gate, up = project(rms_norm(self.kernels, self.layer.post_attention_layernorm, x), self.gate_up, row_keys)
+        gate, up = project(normed(self.layer.post_attention_layernorm, x), self.gate_up, row_keys)
         return x + project(SwiGLU.apply(self.kernels, gate, up), self.down, row_keys)[0]
 
 
-def rms_norm(kernels: Kernels, module: nn.Module, x: Tensor) -> Tensor:
-    if module.weight.requires_grad:
-        return module(x)
-    return Norm.apply(kernels, x, module.weight, module.variance_epsilon)
+def normed(module: nn.Module, x: Tensor) -> Tensor:
+    return rms_norm(x, module.weight, module.variance_epsilon)

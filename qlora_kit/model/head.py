@@ -4,6 +4,7 @@ A log-probability's derivative by its hidden state is one short row, (onehot - s
 chunk's logits are at hand, so the backward pass has no logits to keep or to compute again.
 """
 
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from qlora_kit.model.kernels import Kernels, shaped
 from qlora_kit.model.linear import CompressedLinear
+from qlora_kit.model.tokens import TokenRows
 
 
 def chunk_rows(vocabulary: int, device: torch.device, lean: bool) -> int:
@@ -38,7 +40,7 @@ class Head:
         """The model's head, with what its own `forward` does to the logits. The probe catches any other shaping."""
         config, module = model.config.get_text_config(), model.get_output_embeddings()
         scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-        inner = module.token_adapter.base_layer if isinstance(module, TrainableTokensWrapper) else module
+        inner = _frozen_part(module)
         is_frozen = type(inner) in (nn.Linear, CompressedLinear) and not any(
             p.requires_grad for p in inner.parameters()
         )
@@ -69,15 +71,19 @@ class Head:
 class FrozenHead(Head):
     """A frozen linear head, but for the rows of tokens that are being trained."""
 
+    @cached_property
+    def trained(self) -> TokenRows | None:
+        return TokenRows.of(self.module)
+
     def logprobs(self, states: Tensor, wanted: Tensor, lean: bool) -> Tensor:
-        linear, ids, rows = self.module, None, None
-        if isinstance(linear, TrainableTokensWrapper) and linear.token_adapter.disable_adapters:
-            linear = linear.token_adapter.base_layer
-        elif isinstance(linear, TrainableTokensWrapper):
-            tokens = linear.token_adapter
-            linear, rows = tokens.base_layer, tokens.trainable_tokens_delta["default"].to(states.dtype)
-            ids = torch.tensor(tokens.token_indices["default"]).to(states.device, non_blocking=True)
+        linear, ids, rows = _frozen_part(self.module), None, None
+        if self.trained:
+            ids, rows = self.trained.ids, self.trained.rows.to(states.dtype)
         return _Logprobs.apply(states, rows, ids, wanted, linear, self, lean)
+
+
+def _frozen_part(head: nn.Module) -> nn.Module:
+    return head.token_adapter.base_layer if isinstance(head, TrainableTokensWrapper) else head
 
 
 class _Logprobs(torch.autograd.Function):

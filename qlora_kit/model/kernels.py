@@ -4,35 +4,21 @@ Autograd would keep every intermediate and pass over each again. These keep only
 eagerly, where the in-place steps save passes over memory, and under torch.compile, which fuses each into one kernel.
 """
 
-from collections.abc import Callable
-from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-
-def norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-    """y = w x r, where r = 1 / sqrt(mean(x^2) + eps)"""
-    length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
-    r = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
-    return (x * r).to(x.dtype).mul_(weight), r
+from qlora_kit.model.compiling import Compiled
 
 
-def norm_backward(dy: Tensor, x: Tensor, weight: Tensor, r: Tensor) -> Tensor:
-    """dx = r (g - x r^2 mean(g x)), where g = w dy"""
-    g = dy * weight.float()
-    pull = (g * x).mean(-1, keepdim=True).mul_(r.square())
-    return g.addcmul_(x, pull, value=-1).mul_(r).to(x.dtype)
-
-
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """RoPE: (a, b) -> (a cos - b sin, b cos + a sin). `sin` is half as wide as x; its negative undoes the turn."""
-    half = x.shape[-1] // 2
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: int) -> Tensor:
+    """RoPE: (a, b) -> (a cos - b sin, b cos + a sin). `sin` is half as wide as x. A direction of -1 undoes the turn."""
     y = x * cos
-    y[..., :half].addcmul_(x[..., half:], sin, value=-1)
-    y[..., half:].addcmul_(x[..., :half], sin)
+    (a, b), (first, second) = x.chunk(2, -1), y.chunk(2, -1)
+    first.addcmul_(b, sin, value=-direction)
+    second.addcmul_(a, sin, value=direction)
     return y
 
 
@@ -84,53 +70,47 @@ def shaped(logits: Tensor, scale: float, cap: float | None) -> Tensor:
 
 class Kernels:
     def __init__(self, compiled: bool = False):
-        made = _compile if compiled else lambda function: function
-        self.norm, self.norm_backward = made(norm), made(norm_backward)
-        self.swiglu, self.swiglu_backward = made(swiglu), made(swiglu_backward)
-        self.rotate = made(rotate)
-        self.log_softmax_at = _compile(log_softmax_at) if compiled else log_softmax_in_cache
+        made = Compiled if compiled else lambda function: function
+        self.swiglu, self.swiglu_backward, self.rotate = made(swiglu), made(swiglu_backward), made(rotate)
+        self.log_softmax_at = Compiled(log_softmax_at, log_softmax_in_cache) if compiled else log_softmax_in_cache
 
 
-@cache
-def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
-    """One compilation serves every number of rows. Only the other dimensions make variants: one for each norm."""
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
-
-    def call(*arguments: Any) -> Any:
-        plain = [a.contiguous().data if isinstance(a, Tensor) else a for a in arguments]
-        for argument in plain:
-            if isinstance(argument, Tensor) and (argument.dim() > 1 or not argument.is_floating_point()):
-                torch._dynamo.maybe_mark_dynamic(argument, 0)  # all but a norm's weight have a row for each token
-        with torch.no_grad(), torch._dynamo.config.patch(recompile_limit=64):
-            return compiled(*plain)
-
-    return call
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """On a GPU, PyTorch has it as one kernel each way."""
+    if x.is_cuda or weight.requires_grad:
+        return functional.rms_norm(x, weight.shape, weight, eps)
+    return Norm.apply(x, weight, eps)
 
 
 class Norm(torch.autograd.Function):
+    """y = w x r, where r = 1 / sqrt(mean(x^2) + eps).  dx = r (g - x r^2 mean(g x)), where g = w dy."""
+
     @staticmethod
-    def forward(ctx: Any, kernels: Kernels, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        y, r = kernels.norm(x, weight, eps)
-        ctx.kernels, ctx.weight = kernels, weight
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
+        r = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.weight = weight
         ctx.save_for_backward(x, r)
-        return y
+        return (x * r).to(x.dtype).mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, r = ctx.saved_tensors
-        return None, ctx.kernels.norm_backward(dy, x, ctx.weight, r), None, None
+        g = dy * ctx.weight.float()
+        pull = (g * x).mean(-1, keepdim=True).mul_(r.square())
+        return g.addcmul_(x, pull, value=-1).mul_(r).to(x.dtype), None, None
 
 
 class Rotate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, kernels: Kernels, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         ctx.kernels, ctx.angles = kernels, (cos, sin)
-        return kernels.rotate(x, cos, sin)
+        return kernels.rotate(x, cos, sin, 1)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         cos, sin = ctx.angles
-        return None, ctx.kernels.rotate(dy, cos, -sin), None, None
+        return None, ctx.kernels.rotate(dy, cos, sin, -1), None, None
 
 
 class SwiGLU(torch.autograd.Function):

@@ -15,6 +15,7 @@ from bitsandbytes.functional import dequantize_4bit
 from bitsandbytes.nn import Linear4bit
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
 from qlora_kit.model.formats import Decoder, Tensors
@@ -88,10 +89,10 @@ class Projection:
 def project(x: Tensor, projections: Sequence[Projection], row_keys: Tensor | None = None) -> list[Tensor]:
     """Each projection of x. `row_keys`, one a token, turn dropout on."""
     groups = [projections] if row_keys is None else [[projection] for projection in projections]  # a mask each
-    rows = x.reshape(-1, x.shape[-1])
+    rows = x if x.dim() == 2 else x.reshape(-1, x.shape[-1])
     outputs = []
     for group in groups:
-        adapters = [weight for p in group if p.a is not None for weight in (p.a, p.b)]
+        adapters = [p.a for p in group if p.a is not None]  # so that autograd comes back here, whatever x needs
         outputs += _Project.apply(rows, group, row_keys if group[0].dropout else None, *adapters)
     return outputs if x.dim() == 2 else [y.view(*x.shape[:-1], -1) for y in outputs]
 
@@ -100,46 +101,59 @@ def _stacked(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
 
 
-def _scaled(matrices: Sequence[Tensor], scales: list[float], dtype: torch.dtype) -> Tensor:
-    return _stacked(torch._foreach_mul(matrices, scales), 0).to(dtype)
+def _parts(stacked: Tensor, ranks: list[int], dim: int) -> list[Tensor]:
+    return list(stacked.split(ranks, dim)) if len(ranks) > 1 else [stacked]
 
 
 class _Project(torch.autograd.Function):
+    """It adds the adapters' gradients to their `grad` itself, which casts, scales and adds them in one operation."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Sequence[Projection], row_keys: Tensor | None, *adapters: Tensor) -> Any:
-        boost = 1 if row_keys is None else 1 / (1 - group[0].dropout)
-        ctx.group, ctx.scales = group, [p.scale * boost for p in group if p.a is not None]
-        ctx.ranks = [len(a) for a in adapters[::2]]
-        low, lows = None, []
-        if adapters:
-            dropped = x if row_keys is None else x * group[0].kept(row_keys)
-            low = dropped @ _scaled(adapters[::2], ctx.scales, x.dtype).T
-            lows = list(low.split(ctx.ranks, 1))
-        ctx.save_for_backward(x if adapters else None, low, row_keys, *adapters)
+    def forward(ctx: Any, x: Tensor, group: Sequence[Projection], row_keys: Tensor | None, *a_list: Tensor) -> Any:
+        ctx.group, ctx.ranks = group, [a.shape[0] for a in a_list]
+        ctx.boost = 1 if row_keys is None else 1 / (1 - group[0].dropout)
+        a, low, lows, b_list = None, None, [], []
+        if a_list:
+            a = _stacked(a_list, 0).to(x.dtype)
+            low = linear(x if row_keys is None else x * group[0].kept(row_keys), a)
+            lows = _parts(low, ctx.ranks, 1)
         outputs = []
         for p in group:
             if p.b is None:
-                y = x @ dense_weight(p.base, x.dtype).T
+                y = linear(x, dense_weight(p.base, x.dtype))
             else:
-                y = (lows.pop(0) @ p.b.to(x.dtype).T).addmm_(x, dense_weight(p.base, x.dtype).T)
+                b_list.append(p.b.to(x.dtype))
+                y = linear(lows.pop(0), b_list[-1])
+                y.addmm_(x, dense_weight(p.base, x.dtype).T, beta=p.scale * ctx.boost)
             outputs.append(y if p.base.bias is None else y.add_(p.base.bias))
+        ctx.save_for_backward(x if a_list else None, low, row_keys, a, *b_list)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> Any:
-        x, low, row_keys, *adapters = ctx.saved_tensors
-        dtype, dx, grads = dys[0].dtype, None, []
-        if adapters:
-            adapted = [dy for dy, p in zip(dys, ctx.group, strict=True) if p.a is not None]
-            dlow = _stacked([dy @ b.to(dtype) for dy, b in zip(adapted, adapters[1::2], strict=True)], 1)
-            kept = None if row_keys is None else ctx.group[0].kept(row_keys)
-            das = (dlow.T @ (x if kept is None else x * kept)).float().split(ctx.ranks)
-            for da, dy, part, scale in zip(das, adapted, low.split(ctx.ranks, 1), ctx.scales, strict=True):
-                grads += [da * scale, (dy.T @ part).float()]
+        x, low, row_keys, a, *b_list = ctx.saved_tensors
+        dx = None
+        if b_list:
+            adapted = [(p, dy) for p, dy in zip(ctx.group, dys, strict=True) if p.a is not None]
+            dlows = []
+            for (p, dy), b, part in zip(adapted, b_list, _parts(low, ctx.ranks, 1), strict=True):
+                dlows.append(torch.addmm(part, dy, b, beta=0, alpha=p.scale * ctx.boost))  # `part` gives only the shape
+                _add_gradient(p.b, dy.T @ part, p.scale * ctx.boost)
+            dlow, kept = _stacked(dlows, 1), None if row_keys is None else ctx.group[0].kept(row_keys)
+            das = dlow.T @ (x if kept is None else x * kept)
+            for (p, _), da in zip(adapted, _parts(das, ctx.ranks, 0), strict=True):
+                _add_gradient(p.a, da, 1)
             if ctx.needs_input_grad[0]:
-                dx = dlow @ _scaled(adapters[::2], ctx.scales, dtype)
-                dx = dx if kept is None else dx.mul_(kept)
+                dx = dlow @ a if kept is None else (dlow @ a).mul_(kept)
         if ctx.needs_input_grad[0]:
-            for dy, p in zip(dys, ctx.group, strict=True):
-                dx = dy @ dense_weight(p.base, dtype) if dx is None else dx.addmm_(dy, dense_weight(p.base, dtype))
-        return dx, None, None, *grads
+            for p, dy in zip(ctx.group, dys, strict=True):
+                dx = (
+                    dy @ dense_weight(p.base, dy.dtype) if dx is None else dx.addmm_(dy, dense_weight(p.base, dy.dtype))
+                )
+        return dx, None, None, *[None] * len(b_list)
+
+
+def _add_gradient(parameter: Tensor, gradient: Tensor, scale: float) -> None:
+    if parameter.grad is None:
+        parameter.grad = torch.zeros_like(parameter)
+    parameter.grad.add_(gradient, alpha=scale)

@@ -16,15 +16,17 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 from transformers import AttentionInterface
 
-from qlora_kit.model.attention import Attention, TiledAttention
+from qlora_kit.model.attention import Attention, ForestAttention
 from qlora_kit.model.base import decoder_layers
-from qlora_kit.model.block import Block, Pass, rms_norm
-from qlora_kit.model.flex import FlexForest, forest_arrays, padded_rows
+from qlora_kit.model.block import Block, Pass, normed
+from qlora_kit.model.device import without_cudnn_attention
 from qlora_kit.model.head import Head
 from qlora_kit.model.kernels import Kernels
 from qlora_kit.model.linear import Projection, project
 from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import Pack, padded
+from qlora_kit.model.tokens import TokenRows
+from qlora_kit.model.varlen import run_arrays
+from qlora_kit.packing import Pack, Size, padded
 
 ALIGN = 16  # rows of a pack. A CPU's bfloat16 products lose a tenth of their speed on other counts.
 
@@ -50,6 +52,7 @@ class StockPath:
     def __init__(self, model: nn.Module):
         self.model = model
         self.device = model.get_input_embeddings().weight.device
+        self.dtype = model.get_input_embeddings().weight.dtype
         self.layers = decoder_layers(model)[1]
         self.head = Head(nn.Identity(), model.config.get_text_config().vocab_size, Kernels())
         self.dropouts = [m.lora_dropout for m in model.modules() if isinstance(m, LoraLayer)]
@@ -58,12 +61,12 @@ class StockPath:
         """The pack, padded to a size that suits this path's kernels."""
         return pack
 
-    def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
+    def arrays(self, pack: Pack, size: Size, dropout: bool) -> dict[str, np.ndarray]:
         """All that a pass reads on the device. `states` gets them as its `inputs`."""
         # The whole example, since some models' RoPE depends on its length.
         return {"tokens": pack.examples[0].ids.astype(np.int64), "rows": pack.rows, "wanted": pack.wanted}
 
-    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+    def states(self, pack: Pack, size: Size, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
         tokens, rows = inputs["tokens"][None], inputs["rows"]
         if "logits_to_keep" in inspect.signature(self.model.forward).parameters:
             return self.model(tokens, use_cache=False, logits_to_keep=rows).logits[0]
@@ -72,6 +75,7 @@ class StockPath:
     @contextmanager
     def installed(self, pack: Pack, thrift: Thrift, dropout: bool) -> Iterator[None]:
         with ExitStack() as stack:
+            stack.enter_context(without_cudnn_attention())
             self._recompute_layers(stack, thrift)
             if dropout:
                 stack.enter_context(torch.random.fork_rng([self.device] if self.device.type == "cuda" else []))
@@ -93,12 +97,12 @@ class PackedPath(StockPath):
     def __init__(self, model: nn.Module, compiled: bool = False):
         super().__init__(model)
         self.compiled, self.kernels = compiled, Kernels(compiled)
-        self.uses_flex = compiled and self.device.type == "cuda"  # it has no backward pass on CPU
         self.head = Head.of(model, self.kernels)
         self.decoder = model.get_decoder()
         self.config = model.config.get_text_config()
-        self.longest, self.window = _rope_limit(self.config), getattr(self.config, "sliding_window", None)
+        self.longest = _rope_limit(self.config)
         self.row_keys: Tensor | None = None
+        self.token_rows = TokenRows.of(model.get_input_embeddings())
         self._prepare(torch.Generator().manual_seed(0))
 
     def _prepare(self, keys: torch.Generator) -> None:
@@ -113,32 +117,20 @@ class PackedPath(StockPath):
         return project(x, [projection], self.row_keys)[0]
 
     def sized(self, pack: Pack) -> Pack:
-        if self.compiled:
-            return padded(pack, padded_rows(len(pack)), max(2, len(pack.rows)))
         return padded(pack, len(pack) + -len(pack) % ALIGN, len(pack.rows))
 
-    def arrays(self, pack: Pack, dropout: bool) -> dict[str, np.ndarray]:
+    def arrays(self, pack: Pack, size: Size, dropout: bool) -> dict[str, np.ndarray]:
         arrays = {"tokens": pack.tokens, "positions": pack.positions, "rows": pack.rows, "wanted": pack.wanted}
         if dropout:
             arrays["row keys"] = _row_keys(pack)
-        return arrays | forest_arrays(pack, {None, self.window}) if self.uses_flex else arrays
+        return arrays | run_arrays(pack, size)
 
-    def _attention(self, pack: Pack, inputs: dict[str, Tensor]) -> Attention:
-        return FlexForest(inputs) if self.uses_flex else TiledAttention(pack, self.device)
-
-    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+    def states(self, pack: Pack, size: Size, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
         if getattr(self.config, "attention_chunk_size", None):
             raise NotImplementedError("its attention is chunked")
-        self.row_keys, attention, windows = inputs.get("row keys"), self._attention(pack, inputs), set()
-
-        def attend(q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-            windows.add(window)
-            return attention(q, k, v, scale, window, cap)
-
+        self.row_keys, attend = inputs.get("row keys"), ForestAttention(pack, size, inputs)
         tokens, positions = inputs["tokens"][None], inputs["positions"][None]
         output = self.decoder(input_ids=tokens, position_ids=positions, use_cache=False, attend=attend)
-        if self.window and self.window not in windows:  # the model puts its window in a mask, which we skip
-            self.longest = min(self.longest, self.window)
         return output.last_hidden_state[0, inputs["rows"]]
 
     @contextmanager
@@ -147,6 +139,7 @@ class PackedPath(StockPath):
             config = self.decoder.config
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
             config._attn_implementation = "forest"
+            self._embed_trained_rows(stack)
             for parent, name, linear in self.linears:
                 replace_module(stack, parent, name, linear)
             for layer in self.layers if thrift.lean else ():
@@ -154,6 +147,11 @@ class PackedPath(StockPath):
                     replace_module(stack, layer, "mlp", StandIn(layer.mlp, partial(self._sliced, layer.mlp, thrift)))
             self._recompute_layers(stack, thrift)
             yield
+
+    def _embed_trained_rows(self, stack: ExitStack) -> None:
+        if self.token_rows:  # in the wrapper, whose hooks then still run
+            wrapper = self.model.get_input_embeddings()
+            replace_module(stack, wrapper, "token_adapter", StandIn(wrapper.token_adapter, self.token_rows.embed))
 
     def _sliced(self, mlp: nn.Module, thrift: Thrift, x: Tensor) -> Tensor:
         def run(x: Tensor, row_keys: Tensor | None) -> Tensor:
@@ -174,19 +172,21 @@ class FusedPath(PackedPath):
     def _prepare(self, keys: torch.Generator) -> None:
         self.blocks = [Block(layer, self.kernels, keys) for layer in self.layers]
 
-    def states(self, pack: Pack, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
+    def states(self, pack: Pack, size: Size, inputs: dict[str, Tensor], thrift: Thrift) -> Tensor:
         x, rows = self.decoder.embed_tokens(inputs["tokens"]), inputs["rows"]
         cos, sin = (angles[0, :, None] for angles in self.decoder.rotary_emb(x, inputs["positions"][None]))
         shared = Pass(
-            self._attention(pack, inputs), cos, sin.chunk(2, -1)[0].contiguous(), inputs.get("row keys"), thrift
+            ForestAttention(pack, size, inputs), cos, sin.chunk(2, -1)[0].contiguous(), inputs.get("row keys"), thrift
         )
         for index, block in enumerate(self.blocks):
             x = thrift.run(index, block, x, shared, rows if block is self.blocks[-1] else None)
-        return rms_norm(self.kernels, self.decoder.norm, x)
+        return normed(self.decoder.norm, x)
 
     @contextmanager
     def installed(self, pack: Pack, thrift: Thrift, dropout: bool) -> Iterator[None]:
-        yield
+        with ExitStack() as stack:
+            self._embed_trained_rows(stack)
+            yield
 
 
 def replace_module(stack: ExitStack, parent: nn.Module, name: str, module: nn.Module) -> None:

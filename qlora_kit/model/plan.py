@@ -11,7 +11,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.model.device import is_out_of_memory, release_memory
 from qlora_kit.model.footprint import Footprint
 from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import Example, Pack, build_pack, split
+from qlora_kit.packing import Example, Pack, Size, build_pack, split
 
 T = TypeVar("T")
 
@@ -33,27 +33,37 @@ class Plan:
 
     def set_budget(self, budget: int) -> None:
         def capacity(level: int) -> int:
-            return bisect_right(range(1, 2**24), budget, key=lambda n: self.footprint.bytes(n, self._thrift(level, n)))
+            def needed(rows: int) -> int:
+                return self.footprint.bytes(Size.of_one(rows), self._thrift(level, rows))
 
-        self.budget = budget
-        self.capacities = np.maximum.accumulate([capacity(level) for level in range(self.footprint.layers + 2)])
+            return bisect_right(range(1, 2**24), budget, key=needed)
+
+        self.budget, levels = budget, range(self.footprint.layers + 2)
+        self.capacities = np.maximum.accumulate([capacity(level) for level in levels])
+        self._held = np.array([self.footprint.held_in_attention(self._thrift(level, 1)) for level in levels])
 
     @property
     def longest(self) -> int:
         """The most tokens that one example can have."""
         return int(self.capacities[-1]) + 1 if self.capacities[-1] else 0
 
-    def thrift(self, rows: int) -> Thrift:
+    def thrift(self, size: Size) -> Thrift:
         """The least recomputation under which a pack fits, or else the most there is."""
-        return self._thrift(int(self.capacities.searchsorted(rows)), rows)
+        return self._thrift(int(self._level(size)), size.rows)
+
+    def _level(self, size: Size) -> np.ndarray:
+        """How many layers are recomputed. One more than all is lean, and two more doesn't fit."""
+        room_in_attention = (self.budget - self.footprint.attention_space(size)) / size.rows
+        too_large = np.searchsorted(-self._held, -room_in_attention)  # so many levels hold more than there is room for
+        return np.maximum(self.capacities.searchsorted(size.rows), too_large)
 
     def _thrift(self, level: int, rows: int) -> Thrift:
         layers = self.footprint.layers
         return Thrift(min(level, layers), 0 if level <= layers else -(-rows // SLICE[self.kind]))
 
-    def cost(self, rows: np.ndarray) -> np.ndarray:
-        overhead = OVERHEAD[self.kind] * (1 + (rows / AMPLE[self.kind]) ** 2)
-        return (rows + overhead) * self.slowdown[self.capacities.searchsorted(rows)]
+    def cost(self, size: Size) -> np.ndarray:
+        overhead = OVERHEAD[self.kind] * (1 + (size.rows / AMPLE[self.kind]) ** 2)
+        return (size.rows + overhead) * self.slowdown[self._level(size)]
 
     def groups(self, examples: Sequence[Example]) -> list[list[int]]:
         alone = [index for index, example in enumerate(examples) if len(example.ids) > self.packable]
@@ -67,8 +77,8 @@ class Plan:
 
     def attempt(self, pack: Pack, compute: Callable[[Pack, Thrift], T]) -> T | None:
         """None if memory ran out. The budget is then below what the pack was thought to need, for good."""
-        thrift = self.thrift(len(pack))
-        self.most_needed = max(self.most_needed, self.footprint.bytes(len(pack), thrift, len(pack.rows)))
+        thrift = self.thrift(pack.size)
+        self.most_needed = max(self.most_needed, self.footprint.bytes(pack.size, thrift))
         try:
             return compute(pack, thrift)
         except (RuntimeError, MemoryError) as error:
@@ -80,7 +90,7 @@ class Plan:
                 f"Out of memory on one example of {len(pack.examples[0].ids):,} tokens, with every saving in use. "
                 "Free the device's memory, or lower data.max_length."
             )
-        self.set_budget(int(0.8 * min(self.budget, self.footprint.bytes(len(pack), thrift))))
+        self.set_budget(int(0.8 * min(self.budget, self.footprint.bytes(pack.size, thrift))))
         say(f"Out of memory on a pack of {len(pack):,} tokens. Going on with {size(self.budget)} for activations.")
         return None
 

@@ -1,7 +1,7 @@
 """The ways to trade time for memory. None of them changes the result."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,8 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+PIECE = 2**24  # elements. Pinned memory comes in powers of two, which would waste up to half of a whole tensor's.
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, order=True)
 class Thrift:
     layers: int = 0  # how many layers keep only their input, and run again in the backward pass
     slices: int = 0  # that the MLP runs in
@@ -24,7 +26,7 @@ class Thrift:
         """The first layers are the ones recomputed: by their turn, the later ones have freed their memory."""
         if index >= self.layers or not torch.is_grad_enabled():
             return layer(x, *args, **kwargs)
-        with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.lean and x.is_cuda else nullcontext():
+        with _kept_on_host() if self.lean and x.is_cuda else nullcontext():
             return checkpoint(lambda x: layer(x, *args, **kwargs), x, use_reentrant=False)
 
     def rowwise(self, function: Callable[..., Tensor], *inputs: Tensor | None) -> Tensor:
@@ -33,3 +35,19 @@ class Thrift:
             return function(*inputs)
         slices = zip(*([None] * self.slices if x is None else x.tensor_split(self.slices) for x in inputs), strict=True)
         return torch.cat([checkpoint(function, *parts, use_reentrant=False) for parts in slices])
+
+
+def _kept_on_host() -> AbstractContextManager[None]:
+    """Like `save_on_cpu`, which in torch 2.11 waits for each copy. Their order in the stream is enough."""
+
+    def put_away(x: Tensor) -> tuple[list[Tensor], torch.Size, torch.device]:
+        return [piece.to("cpu", non_blocking=True) for piece in x.detach().flatten().split(PIECE)], x.shape, x.device
+
+    def fetch(stored: tuple[list[Tensor], torch.Size, torch.device]) -> Tensor:
+        pieces, shape, device = stored
+        x = torch.empty(shape, dtype=pieces[0].dtype, device=device)
+        for target, piece in zip(x.view(-1).split(PIECE), pieces, strict=True):
+            target.copy_(piece, non_blocking=True)
+        return x
+
+    return torch.autograd.graph.saved_tensors_hooks(put_away, fetch)

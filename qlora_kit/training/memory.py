@@ -12,8 +12,10 @@ from qlora_kit.model import KERNEL_BYTES, KERNELS_KEPT
 from qlora_kit.model.block import has_block
 from qlora_kit.model.device import free_memory, release_memory, used_memory
 from qlora_kit.model.footprint import Footprint
+from qlora_kit.model.graphs import LARGEST, LAUNCH_BOUND, common_sizes
 from qlora_kit.model.plan import Plan
-from qlora_kit.packing import divide
+from qlora_kit.model.recompute import Thrift
+from qlora_kit.packing import Pack, Size, divide
 from qlora_kit.training.job import Job
 
 # What the libraries take once they compute. On CPU: kernels paged in, and the BLAS's buffers. On CUDA: workspaces.
@@ -22,7 +24,7 @@ LIBRARIES = {"cpu": 200 * 2**20, "cuda": 200 * 2**20}
 SLACK = {"cpu": 1.16, "cuda": 1.08}
 # Given room, the CPU's heap is left this much, since memory that is handed back must be faulted in again.
 ROOM = {"cpu": 1.23, "cuda": SLACK["cuda"]}
-STEPS_SIMULATED = 200
+STEPS_SAMPLED = 200
 
 
 @dataclass
@@ -83,6 +85,11 @@ class Memory:
             "process and libraries": held - weights_loaded * (quantized + plain) + libraries,
         }
 
+    @property
+    def for_allocator(self) -> int:
+        """Paged state is not the allocator's."""
+        return self.limit - (self.parts["optimizer"] if self.job.config.train.optimizer.startswith("paged") else 0)
+
     def plan(self, path: str, packable: float) -> Plan:
         job = self.job
         footprint = Footprint.of(job.base, path, job.config.lora.r, bool(job.chat.new_ids))
@@ -112,21 +119,40 @@ class Memory:
                 f"{plan.longest:,} would. Lower data.max_length to that, or give the run more memory."
             )
 
+    def _sample(self, plan: Plan) -> list[Pack]:
+        """The packs of the first steps, in all processes."""
+        packs = []
+        for examples in map(self.job.batches, range(1, min(self.job.steps, STEPS_SAMPLED) + 1)):
+            for share in divide(examples, self.ranks, plan.share):
+                packs += [pack for _, pack in plan.packs([examples[index] for index in share])]
+        return packs
+
+    def graph_sizes(self, plan: Plan) -> dict[Size, list[Pack]]:
+        """The sizes to record CUDA graphs for, with packs of each."""
+        job, footprint = self.job, plan.footprint
+        is_sharded = job.config.train.shard_base and self.ranks > 1
+        if self.device.type != "cuda" or footprint.uses_tiles or is_sharded:
+            return {}
+        weights_in_layer = sum(module.weight.numel() for module in job.base.linears.values()) / footprint.layers
+        largest = min(LARGEST, LAUNCH_BOUND / weights_in_layer)
+        small = [pack for pack in self._sample(plan) if len(pack) <= largest and pack.size.longest < plan.packable]
+        sizes = common_sizes(small, repeats=max(1, job.steps / STEPS_SAMPLED) / self.ranks)
+        room = min(plan.budget / 3, plan.budget - footprint.bytes(Size.of_one(job.longest[0]), Thrift()))
+        return {size: packs for size, packs in sizes.items() if footprint.of_graphs([size]) < room}
+
     def report(self) -> MemoryReport:
         job, plan = self.job, self.expected_plan()
-        passes = [(job.longest[0] - 1, 1)]
-        for step in range(1, min(job.steps, STEPS_SIMULATED) + 1):
-            examples = job.batches(step)
-            for share in divide(examples, self.ranks, plan.share):
-                passes += [(len(pack), len(pack.rows)) for _, pack in plan.packs([examples[i] for i in share])]
-        if job.steps < job.batches.per_epoch and job.steps <= STEPS_SIMULATED and job.longest[0] <= plan.longest:
+        graphs = plan.footprint.of_graphs(self.graph_sizes(plan) if has_block(job.base.skeleton.config) else ())
+        plan.set_budget(plan.budget - graphs)
+        passes = [Size.of_one(job.longest[0] - 1)._replace(scored=1), *(pack.size for pack in self._sample(plan))]
+        if job.steps < job.batches.per_epoch and job.steps <= STEPS_SAMPLED and job.longest[0] <= plan.longest:
             passes.pop(0)  # a short run may never meet the longest example
-        activations = max(plan.footprint.bytes(rows, plan.thrift(rows), scored) for rows, scored in passes)
+        activations = graphs + max(plan.footprint.bytes(size, plan.thrift(size)) for size in passes)
         least, most = (activations * factor[self.device.type] for factor in (SLACK, ROOM))
         parts = self.parts | {"activations": int(max(least, min(most, self.limit - sum(self.parts.values()))))}
-        largest = max(rows for rows, _ in passes)
+        largest = max(passes)
         return MemoryReport(
-            self.device.type, parts, self.limit, job.longest[0], plan.longest, largest, plan.thrift(largest).layers
+            self.device.type, parts, self.limit, job.longest[0], plan.longest, largest.rows, plan.thrift(largest).layers
         )
 
 

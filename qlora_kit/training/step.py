@@ -79,4 +79,5 @@ class Stepper:
                 yield partial(self.plan.attempt, pack, compute)
             return
         for turn in zip_longest(*([pack for _, pack in self.plan.packs(share)] for share in shares), fillvalue=IDLE):
-            yield partial(compute, turn[self.ranks.process_index], self.plan.thrift(max(map(len, turn))))
+            thrift = max(self.plan.thrift(pack.size) for pack in turn)
+            yield partial(compute, turn[self.ranks.process_index], thrift)

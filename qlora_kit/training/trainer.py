@@ -16,12 +16,10 @@ from qlora_kit.console import say
 from qlora_kit.errors import UserError
 from qlora_kit.loaded import Loaded, Stored
 from qlora_kit.model.adapter import load_adapter, new_adapter, removed_afterwards, save_adapter
-from qlora_kit.model.device import processes, release_memory
-from qlora_kit.model.graphs import LARGEST, Graphs
+from qlora_kit.model.device import allocator_held_to, processes, release_memory
 from qlora_kit.model.heap import reusing_memory, trim_heap
 from qlora_kit.model.loading import load_model
 from qlora_kit.model.probe import TEXT, choose_path, repays_compiling
-from qlora_kit.model.recompute import Thrift
 from qlora_kit.record import Record
 from qlora_kit.training.checkpoints import load_checkpoint, save_checkpoint
 from qlora_kit.training.folder import Folder
@@ -62,6 +60,7 @@ def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: Read
         memory = Memory(job, ranks.num_processes, weights_loaded=loaded is not None)
         memory.check(memory.expected_plan())
 
+        stack.enter_context(allocator_held_to(memory.for_allocator, ranks.device))
         model = loaded.lend(job.base) if loaded else load_model(job.base, sharded=is_sharded)
         stack.enter_context(removed_afterwards(model))
         stack.enter_context(reusing_memory(ranks.device, memory.ceiling))
@@ -111,14 +110,10 @@ def _new_loop(job: Job, model: nn.Module, memory: Memory, is_sharded: bool) -> L
     memory.check(plan)
     trim_heap()
     optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], settings.optimizer, settings.weight_decay)
-    if (
-        scorer.fast.compiled
-        and scorer.fast.name == "fused"
-        and not job.chat.new_ids
-        and plan.capacities[0] > 2 * longest
-    ):
-        scorer.graphs = Graphs(optimizer.gradient, min(LARGEST, int(plan.capacities[0]) // 3))
-        plan.set_budget(plan.budget - plan.footprint.bytes(scorer.graphs.largest, Thrift()))  # graphs hold their own
+    if scorer.fast.name == "fused" and (sizes := memory.graph_sizes(plan)):
+        scorer.record_graphs(sizes, optimizer.gradient, dropout=not plan.share)
+    if scorer.graphs:
+        plan.set_budget(plan.budget - plan.footprint.of_graphs(graph.size for graph in scorer.graphs))
     say(opening_summary(job, model, scorer, ranks.num_processes, is_sharded))
     return Loop(job, Stepper(scorer, plan, optimizer.gradient, ranks, is_sharded), optimizer)
 
