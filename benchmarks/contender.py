@@ -31,11 +31,13 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
     from peft import LoraConfig, get_peft_model
 
     import qlora_kit
-    from qlora_kit.model.device import compute_dtype, processes
+    from qlora_kit.model.device import processes
     from qlora_kit.packing import build_pack
+    from qlora_kit.training.job import Job
 
-    job = qlora_kit.inspect(config).job
-    device, shape, rank = processes().device, job.base.text_config, job.config.lora.r
+    device = processes().device
+    job = Job(qlora_kit.load_config(config), device)
+    shape, rank = job.base.text_config, job.config.lora.r
     weights = sum(module.weight.numel() for module in job.base.linears.values())
     attention = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
     steps = []
@@ -65,7 +67,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
             adapted.get_submodule(name.removesuffix(".weight")).weight = torch.nn.Parameter(value)
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
 
-    dtype = compute_dtype("auto", device)
+    dtype = job.base.dtype
     a = torch.randn((8192 if device.type == "cuda" else 1536,) * 2, dtype=dtype, device=device)
     out, best = torch.empty_like(a), 0.0
     for _ in range(12):
@@ -156,7 +158,7 @@ def main(folder: Path, name: str) -> None:
     if library == "kit-compiled":  # what a long run does, though this one is too short to repay it
         import qlora_kit.model.probe
 
-        qlora_kit.model.probe.COMPILE_FROM = 0
+        qlora_kit.model.probe.COMPILE_FROM = qlora_kit.model.graphs.FEWEST_USES = 0
     if library == "kit-packed":  # transformers' decoder layers in place of ours
         import qlora_kit.model.block
 

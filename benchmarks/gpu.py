@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=["Qwen3-8B"])
     parser.add_argument("--cases", nargs="+", choices=CASES, default=["full"])
     parser.add_argument(
-        "--contenders", nargs="+", help="default: the kit, and each peer at its defaults and without recomputation"
+        "--contenders", nargs="+", help="default: the kit as a short and as a long run, and each peer at two settings"
     )
     parser.add_argument("--peer-python", default=sys.executable, help="the interpreter of the peers' environment")
     parser.add_argument("--steps", type=int, default=6, help="timed, after as many to warm up on the short cases")
@@ -78,7 +78,7 @@ def main() -> None:
                 race = Race(f"{case}, {model}", Path(scratch, case), config, args.timeout, warmup)
                 tuned = "micro2" if case == "full" else "flat"
                 others = [] if limits else [f"{peer}:{setting}" for peer in peers for setting in ("defaults", tuned)]
-                for name in args.contenders or ["kit-compiled", *others]:
+                for name in args.contenders or ["kit", "kit-compiled", *others]:
                     race.run(name, sys.executable if name.startswith("kit") else args.peer_python)
 
 

@@ -1,6 +1,10 @@
-"""A checkpoint of a real model's shape, in NF4, with random weights: `python shapes.py NAME FOLDER`."""
+"""A checkpoint of a real model's shape, in NF4, with random weights: `python shapes.py NAME FOLDER`.
+
+For the rehearsal, which reads no values, the weights can instead be 16-bit zeros that take no room on the disk.
+"""
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -21,6 +25,8 @@ SHAPES = {
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 151936, False),
     "Llama-3.1-8B": _shape("llama", 32, 4096, 14336, 32, 8, 128256, False),
     "LLaMA-65B": _shape("llama", 80, 8192, 22016, 64, 64, 32000, False),
+    "Gemma-2-2B": _shape("gemma2", 26, 2304, 9216, 8, 4, 256000, True) | {"head_dim": 256, "sliding_window": 4096},
+    "Gemma-3-1B": _shape("gemma3_text", 26, 1152, 6912, 4, 1, 262144, True) | {"head_dim": 256, "sliding_window": 512},
 }
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}"
@@ -28,12 +34,11 @@ TEMPLATE = (
 )
 
 
-def write(name: str, folder: Path) -> None:
+def _write_description(name: str, folder: Path) -> Any:
+    """The tokenizer and the config. Returns the model, without weights."""
     import torch
-    from bitsandbytes.functional import quantize_4bit
-    from safetensors.torch import save_file
     from tokenizers import Tokenizer, models, pre_tokenizers
-    from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
+    from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
     specials = ["<end>", "<pad>", "<unk>", "<system>", "<user>", "<assistant>"]
     words = [*specials, *(f"w{number}" for number in range(len(specials), 1000))]
@@ -46,6 +51,38 @@ def write(name: str, folder: Path) -> None:
     config = AutoConfig.for_model(**SHAPES[name], bos_token_id=None, eos_token_id=0, pad_token_id=1, dtype="bfloat16")
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config)
+    config.architectures = [type(skeleton).__name__]
+    config.save_pretrained(folder)
+    return skeleton
+
+
+def write_hollow(name: str, folder: Path, fp8: bool = False) -> None:
+    skeleton, tensors = _write_description(name, folder), {}
+    for key, parameter in skeleton.named_parameters():
+        tensors[key] = "BF16", 2, parameter.shape
+        if fp8 and key.endswith("_proj.weight"):
+            tensors[key] = "F8_E4M3", 1, parameter.shape
+            tensors[f"{key}_scale_inv"] = "F32", 4, [size // 128 for size in parameter.shape]
+    if fp8:
+        skeleton.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+        skeleton.config.save_pretrained(folder)
+    header, size = {}, 0
+    for key, (dtype, itemsize, shape) in tensors.items():
+        start, size = size, size + itemsize * math.prod(shape)
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [start, size]}
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
+
+
+def write(name: str, folder: Path) -> None:
+    import torch
+    from bitsandbytes.functional import quantize_4bit
+    from safetensors.torch import save_file
+    from transformers import BitsAndBytesConfig
+
+    skeleton = _write_description(name, folder)
     device, places = "cuda" if torch.cuda.is_available() else "cpu", {}
     torch.manual_seed(0)
     for key, parameter in skeleton.named_parameters():
@@ -59,9 +96,8 @@ def write(name: str, folder: Path) -> None:
     (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": places}))
     four_bit = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
     four_bit["bnb_4bit_compute_dtype"] = "bfloat16" if device == "cuda" else "float32"
-    config.architectures = [type(skeleton).__name__]
-    config.quantization_config = BitsAndBytesConfig(load_in_4bit=True, **four_bit).to_dict()
-    config.save_pretrained(folder)
+    skeleton.config.quantization_config = BitsAndBytesConfig(load_in_4bit=True, **four_bit).to_dict()
+    skeleton.config.save_pretrained(folder)
 
 
 if __name__ == "__main__":
