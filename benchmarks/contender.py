@@ -31,18 +31,18 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
     from peft import LoraConfig, get_peft_model
 
     import qlora_kit
-    from qlora_kit.model.device import processes
     from qlora_kit.packing import build_pack
-    from qlora_kit.training.job import Job
+    from qlora_kit.ranks import own_backend
+    from qlora_kit.training.setup import TrainingSetup
 
-    device = processes().device
-    job = Job(qlora_kit.load_config(config), device)
-    shape, rank = job.base.text_config, job.config.lora.r
-    weights = sum(module.weight.numel() for module in job.base.linears.values())
+    device = own_backend().device
+    setup = TrainingSetup(qlora_kit.load_config(config), own_backend())
+    shape, rank = setup.base.text_config, setup.config.lora.r
+    weights = sum(module.weight.numel() for module in setup.base.linears.values())
     attention = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
     steps = []
     with (folder / "examples.jsonl").open("w") as file:
-        for examples in map(job.batches, range(1, job.steps + 1)):
+        for examples in map(setup.batches, range(1, setup.steps + 1)):
             for example in examples:
                 labels = [
                     id_ if learned else -100 for id_, learned in zip(example.ids.tolist(), example.learned, strict=True)
@@ -50,7 +50,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
                 file.write(json.dumps({"input_ids": example.ids.tolist(), "labels": labels}) + "\n")
             pack = build_pack(examples)
             # Frozen products run forward and for the input's gradient; adapters and attention run three times.
-            flops = len(pack) * (4 * weights + 6 * job.trainable) + 12 * attention * int(pack.positions.sum())
+            flops = len(pack) * (4 * weights + 6 * setup.trainable) + 12 * attention * int(pack.positions.sum())
             flops += len(pack.rows) * 4 * shape.vocab_size * shape.hidden_size
             needed = sum(len(example.inputs) for example in examples)
             steps.append(
@@ -59,7 +59,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
 
     torch.manual_seed(0)
     lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    adapted = get_peft_model(job.base.skeleton, lora)
+    adapted = get_peft_model(setup.base.skeleton, lora)
     for name, parameter in list(adapted.named_parameters()):
         if parameter.requires_grad:
             value = torch.zeros(parameter.shape)
@@ -67,7 +67,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
             adapted.get_submodule(name.removesuffix(".weight")).weight = torch.nn.Parameter(value)
     adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
 
-    dtype = job.base.dtype
+    dtype = setup.base.dtype
     a = torch.randn((8192 if device.type == "cuda" else 1536,) * 2, dtype=dtype, device=device)
     out, best = torch.empty_like(a), 0.0
     for _ in range(12):
@@ -156,13 +156,10 @@ def main(folder: Path, name: str) -> None:
         return prepare(folder, config)
     output.mkdir(exist_ok=True)
     if library == "kit-compiled":  # what a long run does, though this one is too short to repay it
-        import qlora_kit.model.probe
+        from qlora_kit.engine import graphs
+        from qlora_kit.engine.memory import budget
 
-        qlora_kit.model.probe.COMPILE_FROM = qlora_kit.model.graphs.FEWEST_USES = 0
-    if library == "kit-packed":  # transformers' decoder layers in place of ours
-        import qlora_kit.model.block
-
-        qlora_kit.model.block.has_block = lambda config: False
+        budget.COMPILE_FROM = graphs.FEWEST_USES = 0
     if library.startswith("kit"):
         kit(folder, output, config, setting.split(",") if setting else [])
     else:

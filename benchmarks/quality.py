@@ -10,12 +10,13 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import qlora_kit
+from qlora_kit.backend import backend_of
 from qlora_kit.config import Quantization
 from qlora_kit.evaluation.results import Measure
 from qlora_kit.hub import find_repo
-from qlora_kit.loaded import Loaded, Stored
-from qlora_kit.model.base import Base
-from qlora_kit.model.loading import stored_size
+from qlora_kit.models import LoadedModel, ModelSource
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.quantized import stored_size
 
 from race import Race, settings
 from training import banking77, find
@@ -23,15 +24,15 @@ from training import banking77, find
 BASE, INSTRUCT = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def quantized(kind: str, double_quant: bool) -> Loaded:
-    found = Stored.find(BASE, torch.device("cpu"))
+def quantized(kind: str, double_quant: bool) -> LoadedModel:
+    found = ModelSource.find(BASE, backend_of("cpu"))
     found.base = Base(
-        find_repo(BASE), Quantization(type=kind, double_quant=double_quant, compute_dtype="float32"), found.base.device
+        find_repo(BASE), Quantization(type=kind, double_quant=double_quant, compute_dtype="float32"), found.base.backend
     )
     return found.load()
 
 
-def int4(folder: Path) -> Loaded:
+def int4(folder: Path) -> LoadedModel:
     """Evenly spaced levels from -7 to 7, on the same blocks of 64 with the same absmax."""
     model = AutoModelForCausalLM.from_pretrained(BASE, dtype=torch.float32)
     for name, parameter in model.named_parameters():

@@ -161,9 +161,10 @@ def rehearse(card: str, scene: Scene, folder: Path) -> dict[str, Any]:
     plan = qlora_kit.plan(config)
     watch.install()
     if scene.is_long_run:
-        from qlora_kit.model import graphs, probe
+        from qlora_kit.engine import graphs
+        from qlora_kit.engine.memory import budget
 
-        probe.COMPILE_FROM = graphs.FEWEST_USES = 0
+        budget.COMPILE_FROM = graphs.FEWEST_USES = 0
     try:
         with redirect_stderr(log):
             run = qlora_kit.train(config)

@@ -14,6 +14,7 @@ from lm_eval.tasks import TaskManager
 
 import qlora_kit
 from qlora_kit.evaluation.harness import PackedLM
+from qlora_kit.process import working
 
 from training import find
 
@@ -57,11 +58,14 @@ def main() -> None:
     args = parser.parse_args()
     logging.disable(logging.WARNING)
     model = qlora_kit.load(args.model, dtype="float32")
-    model.scoring()
-    peers = [HFLM(args.model, dtype="float32", device=str(model.base.device), batch_size=n) for n in args.batch_sizes]
+    assert model.engine.planner  # the probe is not timed, as loading isn't
+    peers = [
+        HFLM(args.model, dtype="float32", device=str(model.base.backend.device), batch_size=n) for n in args.batch_sizes
+    ]
     for name, shots in [*((name, 0) for name in TASKS), ("arc_easy.jsonl", 5)]:
         work = find(args.data, name), shots, args.limit // 3 if shots else args.limit
-        seconds, acc, sums = run(PackedLM(model), *work)
+        with working():
+            seconds, acc, sums = run(PackedLM(model), *work)
         best, peer_acc, peer_sums = min((run(peer, *work) for peer in peers), key=lambda result: result[0])
         print(
             f"{name:26}{shots} shots  kit {seconds:5.1f} s  HFLM {best:5.1f} s  {best / seconds:5.2f}x  "

@@ -22,10 +22,10 @@ def stock(model: str, run: str) -> Any:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
-    from qlora_kit.model.device import compute_dtype
+    from qlora_kit.backend import backend_of
 
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    dtype = compute_dtype("auto", device)
+    dtype = backend_of(device).default_dtype("llama")
     nf4 = BitsAndBytesConfig(
         load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, bnb_4bit_compute_dtype=dtype
     )

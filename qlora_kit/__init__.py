@@ -1,5 +1,6 @@
 """Fast QLoRA fine-tuning. Each command of `qlora-kit` is a function here."""
 
+from qlora_kit import process
 from qlora_kit.api import chat, compare, eval, export, init, inspect, load, plan, train
 from qlora_kit.config import Config, load_config
 from qlora_kit.errors import UserError
@@ -18,3 +19,5 @@ __all__ = [
     "plan",
     "train",
 ]
+
+process.prepare()

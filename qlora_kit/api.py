@@ -4,27 +4,24 @@ from __future__ import annotations
 
 import os
 import shutil
-import sys
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args
 
 from qlora_kit.config import Column, ComputeDtype, ConfigLike, QuantizationType, load_config
-from qlora_kit.console import say
 from qlora_kit.errors import UserError
+from qlora_kit.process import working
 
 if TYPE_CHECKING:
+    from qlora_kit.engine.memory.report import MemoryReport
     from qlora_kit.evaluation.comparison import Comparison
     from qlora_kit.evaluation.results import Evaluation
     from qlora_kit.exporting.exporter import Export
-    from qlora_kit.loaded import Loaded, Stored
+    from qlora_kit.models import LoadedModel, ModelSource
     from qlora_kit.training.inspection import Inspection
-    from qlora_kit.training.memory import MemoryReport
     from qlora_kit.training.run import Run
 
-    Model = str | os.PathLike[str] | Loaded  # a run, an adapter, a model folder or a hub id
+    Model = str | os.PathLike[str] | LoadedModel  # a run, an adapter, a model folder or a hub id
 
 FORMATS = ("merged", "fp8", "gguf")
 ONTO = ("dequantized", "original")
@@ -44,26 +41,24 @@ def init(folder: str | os.PathLike[str] = ".") -> Path:
     return Path(folder, files[0].name)
 
 
-def train(config: ConfigLike, *overrides: str, restart: bool = False, base: Loaded | None = None) -> Run:
+def train(config: ConfigLike, *overrides: str, restart: bool = False, base: LoadedModel | None = None) -> Run:
     """Fine-tune, or resume. `config` is a YAML file or a dict; `base`, from `load`, saves loading the model again."""
     checked = load_config(config, overrides)
-    with _quiet():
-        from qlora_kit.evaluation.evaluator import Evaluator
+    with working():
         from qlora_kit.training import trainer
 
-        return trainer.train(checked, restart, base, lambda model: Evaluator(checked.tasks, model))
+        return trainer.train(checked, restart, base)
 
 
 def inspect(config: ConfigLike, *overrides: str) -> Inspection:
     """What will be learned. Loads no weights."""
     checked = load_config(config, overrides)
-    with _quiet():
-        import torch
-
+    with working():
+        from qlora_kit.backend import backend_of
         from qlora_kit.training.inspection import Inspection
-        from qlora_kit.training.job import Job
+        from qlora_kit.training.setup import TrainingSetup
 
-        return Inspection(Job(checked, torch.device("cpu")))
+        return Inspection(TrainingSetup(checked, backend_of("cpu")))
 
 
 def plan(config: ConfigLike, *overrides: str, device: str | None = None, processes: int = 1) -> MemoryReport:
@@ -71,16 +66,20 @@ def plan(config: ConfigLike, *overrides: str, device: str | None = None, process
     checked = load_config(config, overrides)
     _one_of("device", device or "cpu", ("cpu", "cuda"))
     _at_least("processes", processes, 1)
-    with _quiet():
-        from qlora_kit.training import memory
+    with working():
+        from qlora_kit.backend import backend_of, has_gpu
+        from qlora_kit.engine.memory.budget import TrainingBudget
+        from qlora_kit.engine.memory.report import report
+        from qlora_kit.training.setup import TrainingSetup
 
-        return memory.plan(checked, device, processes)
+        setup = TrainingSetup(checked, backend_of(device or ("cuda" if has_gpu() else "cpu")))
+        return report(TrainingBudget(setup.workload(), processes))
 
 
-def load(model: Model, *, fp8_kernels: bool = False, **loading: Any) -> Loaded:
+def load(model: Model, *, fp8_kernels: bool = False, **loading: Any) -> LoadedModel:
     """A model in memory, for the other functions. `loading` is `quantization`, `dtype` and `trust_remote_code`."""
-    with _quiet():
-        return _find(model, **loading).load(fp8_kernels)
+    with working():
+        return _loaded(model, _find(model, **loading), fp8_kernels)
 
 
 def eval(
@@ -99,11 +98,12 @@ def eval(
     names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else [os.fspath(t) for t in tasks]
     _check_reading(limit, columns)
     _at_least("shots", shots, 0)
-    with _quiet():
+    with working():
         from qlora_kit.evaluation.evaluator import Evaluator
 
-        stored = _find(model, **loading)
-        return Evaluator(names, stored, shots, limit, columns, system)(stored.load(fp8_kernels), with_base)
+        source = _find(model, **loading)
+        evaluator = Evaluator(names, source, shots, limit, columns, system)
+        return evaluator(_loaded(model, source, fp8_kernels), with_base)
 
 
 def compare(
@@ -119,15 +119,14 @@ def compare(
 ) -> Comparison:
     """How far the second model's predictions are from the first's. `quantization` applies to the second."""
     _check_reading(limit, columns)
-    with _quiet():
+    with working():
         from qlora_kit.evaluation import comparison
         from qlora_kit.evaluation.tasks import read_corpus
 
         one, other = _find(first, **loading), _find(second, quantization, **loading)
-        corpus = read_corpus(
-            os.fspath(data), one if one.record or not other.record else other, limit, columns or {}, system
-        )
-        return comparison.compare(one.load(), other.load(), corpus)
+        trained = other if other.provenance and not one.provenance else one  # it knows the columns and system prompt
+        corpus = read_corpus(os.fspath(data), trained, limit, columns or {}, system)
+        return comparison.compare(_loaded(first, one), _loaded(second, other), corpus)
 
 
 def chat(
@@ -143,7 +142,7 @@ def chat(
     """The answer to a prompt or to a list of messages. Without either, it converses on standard input."""
     _at_least("max_new_tokens", max_new_tokens, 1)
     _at_least("temperature", temperature, 0)
-    with _quiet():
+    with working():
         from qlora_kit.evaluation.chatting import Chat
 
         talk = Chat(load(model, **loading), system, max_new_tokens, temperature, stream or prompt is None)
@@ -163,29 +162,35 @@ def export(
     """Merge the adapter into its base, and write one standalone model. It needs no GPU."""
     _one_of("format", format, FORMATS)
     _one_of("onto", onto, ONTO)
-    with _quiet():
+    with working():
         from qlora_kit.exporting import exporter
 
-        stored = _find(run, trust_remote_code=trust_remote_code)
-        stored = stored.on("cpu", stored.record.quantization.compute_dtype if stored.record else "float32")
+        source = _find(run, trust_remote_code=trust_remote_code)
+        source = source.on_cpu(source.provenance.quantization.compute_dtype if source.provenance else "float32")
         return exporter.export(
-            stored, Path(destination).expanduser(), format, gguf_type.upper(), onto == "original", check
+            source, Path(destination).expanduser(), format, gguf_type.upper(), onto == "original", check
         )
 
 
 def _find(
     model: Model, quantization: str | None = None, dtype: str | None = None, trust_remote_code: bool = False
-) -> Stored:
+) -> ModelSource:
     _one_of("quantization", quantization or "auto", get_args(QuantizationType))
     _one_of("dtype", dtype or "auto", get_args(ComputeDtype))
-    from qlora_kit.loaded import Stored
-    from qlora_kit.model.device import processes
+    from qlora_kit.models import LoadedModel, ModelSource
+    from qlora_kit.ranks import own_backend
 
-    if not isinstance(model, Stored):
-        return Stored.find(model, processes().device, quantization, dtype, trust_remote_code)
+    if not isinstance(model, LoadedModel):
+        return ModelSource.find(model, own_backend(), quantization, dtype, trust_remote_code)
     if quantization or dtype:
         raise UserError("A loaded model's quantization and dtype are fixed. Pass them to `load`.")
-    return model
+    return model.source
+
+
+def _loaded(model: Model, source: ModelSource, fp8_kernels: bool = False) -> LoadedModel:
+    from qlora_kit.models import LoadedModel
+
+    return model if isinstance(model, LoadedModel) else source.load(fp8_kernels)
 
 
 def _check_reading(limit: int | None, columns: Mapping[str, str] | None) -> None:
@@ -202,24 +207,3 @@ def _one_of(name: str, value: str, choices: Sequence[str]) -> None:
 def _at_least(name: str, value: float, least: int) -> None:
     if not value >= least:
         raise UserError(f"{name} must be at least {least}; got {value}.")
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """transformers' load reports and bars speak of steps that the user didn't take. What matters in them is raised."""
-    if "torch" not in sys.modules and sys.stderr.isatty():
-        say("Starting PyTorch.")
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        warnings.filterwarnings("ignore", "IProgress not found")
-        import qlora_kit.model  # noqa: F401, I001 - it must come before anything that imports bitsandbytes
-        from transformers.utils import logging
-
-        verbosity = logging.get_verbosity()
-        logging.set_verbosity_error()
-        hook = logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
-        try:
-            yield
-        finally:
-            logging.set_verbosity(verbosity)
-            logging.set_tqdm_hook(hook)

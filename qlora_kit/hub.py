@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors as hub_errors
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 from transformers.utils import cached_file
 
 from qlora_kit.errors import UserError
@@ -33,6 +34,15 @@ class Repo:
         with _explained(self.name):
             path = cached_file(self.name, name, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(path) if path else None
+
+    def download(self, names: list[str]) -> None:
+        """Several files at once, for `file` to find."""
+        if self.is_local:
+            return
+        missing = [name for name in names if not try_to_load_from_cache(self.name, name, revision=self.revision)]
+        if len(missing) > 1:
+            with _explained(self.name):
+                snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
 
     def json(self, name: str) -> dict[str, Any]:
         """The file's content, which is empty if there is no such file."""

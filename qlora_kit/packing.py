@@ -10,7 +10,7 @@ tokens share those nodes. For the examples `a b c`, `a b d` and `e f`:
 """
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
@@ -33,6 +33,31 @@ class Example:
     def inputs(self) -> np.ndarray:
         """The tokens that must be computed: all before the last learned one."""
         return self.ids[: self.targets[-1]]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Examples whose losses depend on each other, such as two answers to one prompt. They always share a pack."""
+
+    examples: Sequence[Example]
+
+    @cached_property
+    def stem(self) -> np.ndarray:
+        """The inputs that they all start with."""
+        first, *others = (example.inputs for example in self.examples)
+        return first[: min((_common_start(first, other) for other in others), default=len(first))]
+
+    @property
+    def longest(self) -> int:
+        return max(len(example.ids) for example in self.examples)
+
+
+def each_alone(examples: Iterable[Example]) -> list[Group]:
+    return [Group([example]) for example in examples]
+
+
+def examples_in(groups: Iterable[Group]) -> list[Example]:
+    return [example for group in groups for example in group.examples]
 
 
 class Size(NamedTuple):
@@ -67,28 +92,31 @@ class Pack:
 
     @cached_property
     def size(self) -> Size:
-        lengths = [len(example.inputs) for example in self.examples]
-        return Size(len(self), len(self.rows), len(lengths), sum(lengths) + self.padding, max(lengths))
+        size = _size(self.examples, len(self))
+        return size._replace(scored=len(self.rows), tokens=size.tokens + self.padding)
 
     def per_example(self, values: np.ndarray) -> list[np.ndarray]:
         """Values given per pair, as an array for each example with one for each of its learned tokens."""
         return np.split(values[self.pair], np.cumsum([len(example.targets) for example in self.examples[:-1]]))
 
 
-def depth_first(examples: Sequence[Example], share: bool = True) -> tuple[list[int], np.ndarray]:
+def depth_first(sequences: Sequence[np.ndarray], share: bool = True) -> tuple[list[int], np.ndarray]:
     """The order that puts equal prefixes side by side, and how many tokens each shares with the one before it."""
-    order = sorted(range(len(examples)), key=lambda index: examples[index].inputs.tobytes())
+    order = sorted(range(len(sequences)), key=lambda index: sequences[index].tobytes())
     shared = np.zeros(len(order), np.int64)
     for place in range(1, len(order) if share else 0):
-        a, b = examples[order[place - 1]].inputs, examples[order[place]].inputs
-        size = min(len(a), len(b))
-        differs = a[:size] != b[:size]
-        shared[place] = differs.argmax() if differs.any() else size
+        shared[place] = _common_start(sequences[order[place - 1]], sequences[order[place]])
     return order, shared
 
 
+def _common_start(a: np.ndarray, b: np.ndarray) -> int:
+    size = min(len(a), len(b))
+    differs = a[:size] != b[:size]
+    return int(differs.argmax()) if differs.any() else size
+
+
 def build_pack(examples: Sequence[Example], share: bool = True) -> Pack:
-    order, shared = depth_first(examples, share)
+    order, shared = depth_first([example.inputs for example in examples], share)
     size = sum(len(example.inputs) for example in examples) - int(shared.sum())
     tokens, positions, subtree_end, seeds = np.empty((4, size), np.int64)
     pairs = [np.empty(0, np.int64)] * len(examples)
@@ -116,24 +144,24 @@ def padded(pack: Pack, rows: int, pairs: int) -> Pack:
     )
 
 
-def split(examples: Sequence[Example], cost: Callable[[Size], np.ndarray], share: bool = True) -> list[list[int]]:
-    """The cheapest division of the examples into packs, as lists of indices.
+def split(groups: Sequence[Group], cost: Callable[[Size], np.ndarray], share: bool = True) -> list[list[int]]:
+    """The cheapest division of the groups into packs, as lists of indices.
 
-    `cost` prices packs by their size, and is infinite for those that don't fit; an example that fits nowhere gets a
-    pack of its own. Packs are runs of the depth-first order, so a cut pays for computing one prefix again.
+    `cost` prices packs by their size, and is infinite for those that don't fit; a group that fits nowhere gets a pack
+    of its own. Packs are runs of the depth-first order, so a cut pays for computing one prefix again.
     """
-    order, starts, ends = _extents(examples, share)
-    lengths, learned = ends - starts, np.array([len(examples[index].targets) for index in order])
+    order, starts, ends = _extents(groups, share)
+    own = Size(*np.array([_size(groups[index].examples, 0) for index in order]).T)
     best, first = np.zeros(len(order) + 1), np.zeros(len(order) + 1, np.int64)
     for last in range(len(order)):
         earliest = max(0, last - 1023)  # bounds the search on the thousands of examples of an evaluation
-        backwards = np.arange(last, earliest - 1, -1)  # each pack that ends here has one more example than the last
+        backwards = np.arange(last, earliest - 1, -1)  # each pack that ends here has one more group than the last
         sizes = Size(
             rows=ends[last] - starts[backwards],
-            scored=learned[backwards].cumsum(),
-            examples=last + 1 - backwards,
-            tokens=lengths[backwards].cumsum(),
-            longest=np.maximum.accumulate(lengths[backwards]),
+            scored=own.scored[backwards].cumsum(),
+            examples=own.examples[backwards].cumsum(),
+            tokens=own.tokens[backwards].cumsum(),
+            longest=np.maximum.accumulate(own.longest[backwards]),
         )
         prices = cost(sizes)[::-1]
         prices[-1] = min(prices[-1], 1e9)
@@ -146,9 +174,9 @@ def split(examples: Sequence[Example], cost: Callable[[Size], np.ndarray], share
     return packs[::-1]
 
 
-def divide(examples: Sequence[Example], parts: int, share: bool = True) -> list[list[int]]:
+def divide(groups: Sequence[Group], parts: int, share: bool = True) -> list[list[int]]:
     """Runs of the depth-first order, one for each process, with the most rows in any as few as can be."""
-    order, starts, ends = _extents(examples, share)
+    order, starts, ends = _extents(groups, share)
 
     def edges(rows: int) -> list[int]:
         cuts = [0]
@@ -160,14 +188,20 @@ def divide(examples: Sequence[Example], parts: int, share: bool = True) -> list[
     return [order[start:end] for start, end in pairwise(cuts)]
 
 
-def _extents(examples: Sequence[Example], share: bool) -> tuple[list[int], np.ndarray, np.ndarray]:
-    """The depth-first order. A pack of its examples i to j has ends[j] - starts[i] rows."""
-    order, shared = depth_first(examples, share)
-    lengths = np.array([len(examples[index].inputs) for index in order])
-    ends = np.cumsum(lengths - shared)
-    return order, ends - lengths, ends
+def _extents(groups: Sequence[Group], share: bool) -> tuple[list[int], np.ndarray, np.ndarray]:
+    """The depth-first order. A pack of its groups i to j has at most ends[j] - starts[i] rows."""
+    order, shared = depth_first([group.stem for group in groups], share)
+    rows = np.array([computed_rows(groups[index].examples, share) for index in order])
+    ends = np.cumsum(rows - shared)
+    return order, ends - rows, ends
+
+
+def _size(examples: Sequence[Example], rows: int) -> Size:
+    lengths = [len(example.inputs) for example in examples]
+    return Size(rows, sum(len(example.targets) for example in examples), len(examples), sum(lengths), max(lengths))
 
 
 def computed_rows(examples: Sequence[Example], share: bool = True) -> int:
     """The rows of one pack that held all the examples."""
-    return int(_extents(examples, share)[2][-1])
+    inputs = [example.inputs for example in examples]
+    return sum(map(len, inputs)) - int(depth_first(inputs, share)[1].sum())

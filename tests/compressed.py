@@ -1,5 +1,6 @@
 """Checkpoints made by the compressed-tensors library, and their dense twins as that library decodes them."""
 
+import json
 import shutil
 
 import torch
@@ -8,6 +9,11 @@ from compressed_tensors.quantization import QuantizationConfig, apply_quantizati
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from qlora_kit.weights.quantized import stored_size
+
+import tiny
+from driving import our_gradients, prepared
 
 _made = {}
 
@@ -54,3 +60,21 @@ def dense_twin(checkpoint, original, folder):
             tensors[f"{name}.weight"] = module.weight.data.contiguous()
     save_file(tensors, folder / "model.safetensors")
     return folder
+
+
+def check_gradients(checkpoint, twin, tmp_path, examples=None, tolerance=1e-4):
+    examples = examples or tiny.forest()
+    adapter = tiny.random_adapter(twin, tmp_path / "adapter")
+    settings = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    (tmp_path / "adapter/adapter_config.json").write_text(
+        json.dumps(settings | {"base_model_name_or_path": str(checkpoint)})
+    )
+    sizes = {}
+    for mode in ("none", "dequantize", "nf4"):
+        stock = tiny.stock_tuned(twin, adapter, kind="nf4" if mode == "nf4" else "none")
+        tiny.stock_loss(stock, examples)
+        engine = prepared(adapter, quantization=mode)
+        assert str(engine.paths) == "packed"
+        assert tiny.worst_error(our_gradients(engine, examples)[1], tiny.gradients(stock)) < tolerance, mode
+        sizes[mode] = stored_size(engine.model)
+    return sizes

@@ -51,6 +51,20 @@ def family(tmp_path_factory):
 
 
 @pytest.fixture
+def offer(monkeypatch, capsys):
+    """offer(kernels) makes the CPU have those fused attention kernels."""
+    from qlora_kit.kernels import attention
+
+    import varlen_on_cpu
+
+    varlen_on_cpu.register()
+    attention.choose_kernel.cache_clear()
+    yield lambda *kernels: monkeypatch.setattr(attention, "fused_kernels", lambda heads: list(kernels))
+    attention.choose_kernel.cache_clear()
+    assert "Going on without" not in capsys.readouterr().err  # or the tiles would have passed the test in their place
+
+
+@pytest.fixture
 def config(family, tmp_path):
     import tiny
 

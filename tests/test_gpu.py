@@ -1,22 +1,18 @@
 """`pytest -m gpu` needs a GPU and no network. `pytest -m paging` also takes CUDA managed memory."""
 
-import numpy as np
 import pytest
 import torch
 
 import qlora_kit
-from qlora_kit.model.attention import ForestAttention
-from qlora_kit.model.graphs import common_sizes
-from qlora_kit.model.recompute import Thrift
-from qlora_kit.model.varlen import run_arrays
+from qlora_kit.engine.memory.recomputation import Recomputation
+from qlora_kit.kernels import varlen
+from qlora_kit.kernels.attention import ForestAttention
 from qlora_kit.packing import build_pack
-from qlora_kit.training.optimizer import Optimizer
+from qlora_kit.training import optimizer
 
 import tiny
-from test_kernels import dense_attention
-from test_paths import PATHS, our_gradients, prepared
-from test_runs import interrupted
-from test_training import losses
+from driving import interrupted, losses, our_gradients, prepared, with_graphs
+from formulas import dense_attention
 
 gpu = pytest.mark.gpu
 
@@ -33,10 +29,10 @@ def no_kernel_is_dropped(capsys):
 def test_gradients_against_stock(family, name, compiled):
     examples, stock = tiny.forest(longest=200), tiny.stock_tuned(*family(name), device="cuda")
     tiny.stock_loss(stock, examples)
-    expected, (loaded, scorer) = tiny.gradients(stock), prepared(family(name)[1], compiled=compiled)
-    assert (scorer.fast.name, scorer.fast.compiled) == (PATHS[name], compiled), scorer.rejected
-    for thrift in (Thrift(), Thrift(2, slices=3)):
-        assert tiny.worst_error(our_gradients(loaded, scorer, examples, thrift)[1], expected) < 1e-3
+    expected, engine = tiny.gradients(stock), prepared(family(name)[1], compiled=compiled)
+    assert str(engine.paths) == ("compiled packed" if compiled else "packed")
+    for recomputing in (Recomputation(), Recomputation(2, slices=3)):
+        assert tiny.worst_error(our_gradients(engine, examples, recomputing)[1], expected) < 1e-3
 
 
 @gpu
@@ -46,9 +42,11 @@ def test_gradients_against_stock(family, name, compiled):
 def test_attention_forward_and_backward(dtype, tolerance, width, window, cap):
     for seed in range(3):
         pack = build_pack(tiny.forest(seed, count=3 + seed, longest=300))
-        inputs = {name: torch.tensor(array, device="cuda") for name, array in run_arrays(pack, pack.size).items()}
+        inputs = {
+            name: torch.tensor(array, device="cuda") for name, array in varlen.run_arrays(pack, pack.size).items()
+        }
         qkv = [torch.randn(len(pack), heads, width, device="cuda", dtype=dtype).requires_grad_() for heads in (4, 2, 2)]
-        attend = ForestAttention(pack, pack.size, inputs)
+        attend = ForestAttention(pack, inputs)
         outputs = attend(*qkv, 0.3, window, cap), dense_attention(pack, window, cap)(*(x.float() for x in qkv))
         got, expected = (torch.cat([y.detach(), *torch.autograd.grad(y.square().sum(), qkv)], 1) for y in outputs)
         assert tiny.error(got, expected) < tolerance
@@ -57,20 +55,15 @@ def test_attention_forward_and_backward(dtype, tolerance, width, window, cap):
 @gpu
 @pytest.mark.parametrize("compiled", [False, True])
 def test_graphs_replay_and_nothing_waits_for_the_device(family, compiled):
-    loaded, scorer = prepared(family("llama")[1], "auto", compiled=compiled)
-    flat = Optimizer([p for p in loaded.model.parameters() if p.requires_grad], "adamw", 0).gradient
-    packs, results = [build_pack(tiny.forest(seed, count=4)) for seed in range(8)], []
-    for sizes in ({}, common_sizes(packs, repeats=10)):
-        scorer.record_graphs(sizes, flat, dropout=False)
-        flat.zero_()
+    engine = prepared(family("llama")[1], "auto", compiled=compiled)
+    results = []
+    for run in with_graphs(engine, [tiny.forest(seed, count=4) for seed in range(8)]):
         torch.cuda.set_sync_debug_mode("error")
         try:
-            for pack in packs:
-                scorer.backward(pack, np.ones(len(pack.rows)), Thrift(), False)
+            results.append(run())
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        results.append(flat.clone())
-    assert scorer.graphs
+    assert engine.graphs
     assert tiny.error(*results) < 0.02
 
 
@@ -80,7 +73,7 @@ def test_graphs_replay_and_nothing_waits_for_the_device(family, compiled):
 def test_a_run_in_16_bits_follows_float32(config, monkeypatch, dtype, compile_from):
     config["train"]["optimizer"] = "adamw"
     expected = losses(qlora_kit.train(config))
-    monkeypatch.setattr("qlora_kit.model.probe.COMPILE_FROM", compile_from)
+    monkeypatch.setattr("qlora_kit.engine.memory.budget.COMPILE_FROM", compile_from)
     assert losses(qlora_kit.train(config, f"quantization.compute_dtype={dtype}", restart=True)) == pytest.approx(
         expected, rel=0.01
     )
@@ -103,7 +96,7 @@ def test_real_out_of_memory_is_absorbed(config, tmp_path, capsys):
 @pytest.mark.paging
 @pytest.mark.parametrize("kind", ["paged_adamw_32bit", "paged_adamw_8bit"])
 def test_paged_state_and_resume(config, tmp_path, kind):
-    state = Optimizer([torch.nn.Parameter(torch.ones(3, 5, device="cuda"))], kind, 0).state()
+    state = optimizer.Optimizer({"a": torch.nn.Parameter(torch.ones(3, 5, device="cuda"))}, kind, 0).state()
     assert state["state1"].is_paged and state["state2"].is_paged
     expected = losses(qlora_kit.train(config, "train.optimizer=adamw", f"output_dir={tmp_path}/plain"))
     interrupted(config, 3, f"train.optimizer={kind}")

@@ -3,7 +3,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from qlora_kit.packing import Size, build_pack, computed_rows, depth_first, divide, padded, split
+from qlora_kit.packing import Size, build_pack, computed_rows, depth_first, divide, each_alone, padded, split
 
 from tiny import forest
 
@@ -34,7 +34,7 @@ def test_each_distinct_prefix_is_one_row(seed):
 
 
 def all_cuts(examples, cuts):
-    order = depth_first(examples)[0]
+    order = depth_first([example.inputs for example in examples])[0]
     for inner in combinations(range(1, len(order)), cuts):
         yield [order[a:b] for a, b in pairwise([0, *inner, len(order)])]
 
@@ -50,7 +50,7 @@ def test_split_is_the_cheapest_that_fits(seed):
     def cost(rows):
         return np.where(rows > 45, np.inf, rows + 7.0)
 
-    groups = split(examples, lambda size: cost(size.rows))
+    groups = split(each_alone(examples), lambda size: cost(size.rows))
     assert sorted(index for group in groups for index in group) == list(range(len(examples)))
     best = min(cost(sizes(examples, cut)).sum() for n in range(len(examples)) for cut in all_cuts(examples, n))
     assert cost(sizes(examples, groups)).sum() == best < np.inf
@@ -59,8 +59,8 @@ def test_split_is_the_cheapest_that_fits(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_split_prices_each_pack_by_its_own_size(seed):
     examples, priced = forest(seed), []
-    split(examples, lambda size: priced.append(size) or size.rows * 1.0)
-    ordered = [examples[index] for index in depth_first(examples)[0]]
+    split(each_alone(examples), lambda size: priced.append(size) or size.rows * 1.0)
+    ordered = [examples[index] for index in depth_first([example.inputs for example in examples])[0]]
     for count, size in enumerate(np.array(priced[-1]).T, 1):
         real = build_pack(ordered[-count:]).size
         assert Size(*size)._replace(scored=real.scored) == real and Size(*size).scored >= real.scored
@@ -69,7 +69,7 @@ def test_split_prices_each_pack_by_its_own_size(seed):
 @pytest.mark.parametrize("seed", range(8))
 def test_processes_get_balanced_shares(seed):
     examples = forest(seed)
-    shares = divide(examples, 3)
+    shares = divide(each_alone(examples), 3)
     assert sorted(index for share in shares for index in share) == list(range(len(examples)))
     assert sizes(examples, shares).max() == min(sizes(examples, cut).max() for cut in all_cuts(examples, 2))
-    assert divide(examples[:1], 3) == [[0], [], []]
+    assert divide(each_alone(examples[:1]), 3) == [[0], [], []]

@@ -9,9 +9,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import qlora_kit
 
 import tiny
-from compressed import compress, dense_twin
-from test_compressed import check_gradients
-from test_gguf import TEXT, llama_answer, llama_tokens
+from compressed import check_gradients, compress, dense_twin
+from llama_cpp import TEXT, llama_answer, llama_tokens
 
 pytestmark = pytest.mark.hub
 MODEL = "HuggingFaceTB/SmolLM2-135M"

@@ -17,8 +17,8 @@ install = rehearsal.Watch.install
 
 def install_with_fault(watch):
     import torch
-    from qlora_kit.model import kernels, loading
-    swiglu = kernels.swiglu
+    from qlora_kit.kernels import elementwise
+    gated = elementwise.gated
     {fault}
     install(watch)
 
@@ -49,8 +49,11 @@ def test_the_first_capture_succeeds_and_a_step_is_then_a_few_launches(tmp_path):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        ("kernels.swiglu = lambda g, u: swiglu(g, u) * g.max().item()", "a step waits for the device"),
-        ("kernels.swiglu = lambda g, u: swiglu(g, u) * torch.ones(g.shape[1])", "the same device"),
+        (
+            "elementwise.gated = lambda g, *x: gated(g, *x) * (g.max().item() if g.is_cuda else 1)",
+            "a step waits for the device",
+        ),
+        ("elementwise.gated = lambda g, *x: gated(g, *x) * torch.ones(g.shape[1])", "the same device"),
         ("torch.empty(2**30, device='cuda')", "loading takes more"),
     ],
 )
@@ -60,7 +63,9 @@ def test_it_notices(tmp_path, fault, message):
 
 @pytest.mark.parametrize("mistake", ["g.max().item()", "1 / 0"])
 def test_a_failed_capture_leaves_nothing_behind(tmp_path, mistake):
-    fault = f"kernels.swiglu = lambda g, u: (torch.cuda.is_current_stream_capturing() and {mistake}, swiglu(g, u))[1]"
+    fault = (
+        f"elementwise.gated = lambda g, *x: (torch.cuda.is_current_stream_capturing() and {mistake}, gated(g, *x))[1]"
+    )
     result = rehearse(tmp_path, fault, steps=40)
     assert [fault.partition(":")[0] for fault in result["faults"]] == ["Going on without CUDA graphs"]
     assert (result["stream"], result["pools"]) == (0, 0)

@@ -13,7 +13,7 @@ from qlora_kit.data.shapes import interpret
 from qlora_kit.hub import Repo
 
 import tiny
-from test_tokens import learned_runs
+from driving import learned_runs
 
 TRL = find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []

@@ -9,26 +9,23 @@ from transformers import TextStreamer
 from qlora_kit.console import printable, say
 from qlora_kit.data.shapes import Message, interpret
 from qlora_kit.errors import UserError
-from qlora_kit.loaded import Loaded
-from qlora_kit.model.generation import decompressed, generate
-from qlora_kit.model.heap import reusing_memory
+from qlora_kit.models import LoadedModel
 
 
 class Chat:
-    def __init__(self, model: Loaded, system: str | None, max_new_tokens: int, temperature: float, stream: bool):
-        self.model, self.system = model, model.system if system is None else system
+    def __init__(self, model: LoadedModel, system: str | None, max_new_tokens: int, temperature: float, stream: bool):
+        self.model, self.system = model, model.source.system if system is None else system
         self.max_new_tokens, self.temperature, self.stream = max_new_tokens, temperature, stream
 
     def once(self, prompt: str | list[Message]) -> str:
-        with reusing_memory(self.model.base.device), decompressed(self.model.model):
-            return self._answer([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
+        return self._answer([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
 
     def interactive(self) -> str:
         """Returns the last answer."""
         messages: list[Message] = []
         if sys.stdin.isatty():
             say("Type a message. /clear starts afresh, and Ctrl-D ends.")
-        with reusing_memory(self.model.base.device), decompressed(self.model.model):
+        with self.model.engine.ready_to_generate():
             for line in _typed_lines():
                 if line == "/clear":
                     messages.clear()
@@ -44,7 +41,9 @@ class Chat:
         if room < 1:
             raise UserError(f"The conversation has {len(prompt):,} tokens, and the model's window holds {window:,}.")
         streamer = _Streamer(chat.tokenizer, chat.stop_ids) if self.stream else None
-        ids = generate(self.model.model, [prompt], chat.stop_ids, room, self.temperature, streamer=streamer)[0]
+        (ids,) = self.model.engine.generate(
+            [prompt], [room], chat.stop_ids, temperature=self.temperature, streamer=streamer
+        )
         if len(ids) == room:
             say(f"[cut off at {room:,} tokens]")
         return chat.tokenizer.decode(ids)

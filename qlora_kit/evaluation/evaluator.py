@@ -12,7 +12,7 @@ from qlora_kit.data.files import SUFFIXES, suffix
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.results import Evaluation, TaskResult
 from qlora_kit.evaluation.tasks import file_task
-from qlora_kit.loaded import Loaded, Stored
+from qlora_kit.models import LoadedModel, ModelSource
 
 SETS = {"qlora": ["winogrande", "hellaswag", "piqa", "arc_easy", "arc_challenge"]}  # the paper's zero-shot tasks
 
@@ -21,7 +21,7 @@ class Evaluator:
     def __init__(
         self,
         tasks: Sequence[str],
-        model: Stored,
+        model: ModelSource,
         shots: int = 0,
         limit: int | None = None,
         columns: Mapping[Any, str] | None = None,
@@ -48,21 +48,23 @@ class Evaluator:
             self.harness = HarnessTasks(by_name, shots, limit)
         self.settings = {"shots": shots, "limit": limit, "system": model.system if system is None else system}
 
-    def __call__(self, model: Loaded, with_base: bool = True) -> Evaluation:
+    def __call__(self, model: LoadedModel, with_base: bool = True) -> Evaluation:
+        if model.engine.paths.rejected:
+            say(f"The path is {model.engine.paths}.")
         shared = {"bos": bool(model.chat.bos), "quantization": model.base.quantization.model_dump()}
         evaluation = Evaluation(self._run(model), settings=self.settings | shared)
         if model.adapted and with_base:
             say("Now the base: the same weights, tokenizer and prompts, without the adapter.")
             with model.without_adapter():
                 evaluation.base = self._run(model)
-        if model.run:
+        if model.source.run:
             try:
-                _save(evaluation, model.run / "eval")
+                _save(evaluation, model.source.run / "eval")
             except UserError as error:  # the scores can still be shown
                 say(str(error))
         return evaluation
 
-    def _run(self, model: Loaded) -> dict[str, TaskResult]:
+    def _run(self, model: LoadedModel) -> dict[str, TaskResult]:
         return {name: task(model) for name, task in self.files.items()} | (self.harness(model) if self.harness else {})
 
 

@@ -1,7 +1,6 @@
 """lm-evaluation-harness tasks, through a back end that scores on packs."""
 
 import difflib
-import logging
 from collections import defaultdict
 from pathlib import Path
 from typing import Any
@@ -16,14 +15,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.results import Measure, TaskResult
-from qlora_kit.evaluation.scoring import answers, continuation, encode, loglikelihoods, opening_token, score
-from qlora_kit.loaded import Loaded
+from qlora_kit.evaluation.scoring import answers, continuation, encode, loglikelihoods, opening_token
+from qlora_kit.models import LoadedModel
 
 SEED = 1234  # the harness's own
 
 
 class PackedLM(LM):
-    def __init__(self, model: Loaded):
+    def __init__(self, model: LoadedModel):
         super().__init__()
         self.model, self.window = model, model.base.context
 
@@ -37,7 +36,7 @@ class PackedLM(LM):
                 owners.append(index)
                 context, ending = make_disjoint_window(window)
                 examples.append(continuation(context, ending, self.window))
-        sums = [logprobs.sum(dtype=float) for logprobs, _ in score(self.model, examples)]
+        sums = [logprobs.sum(dtype=float) for logprobs, _ in self.model.engine.score(examples)]
         return np.bincount(owners, sums, len(requests)).tolist()
 
     def generate_until(self, requests: list[Any]) -> list[str]:
@@ -69,7 +68,6 @@ class _SameShots(ContextSampler):
 class HarnessTasks:
     def __init__(self, names: list[str], shots: int, limit: int | None):
         """Names of tasks or groups, or paths of task files in the harness's YAML."""
-        logging.getLogger("lm_eval").setLevel(logging.ERROR)
         self.shots, self.limit = shots, limit
         by_name = [name for name in names if not Path(name).is_file()]
         manager = TaskManager(include_defaults=bool(by_name))  # indexing its own tasks takes seconds
@@ -89,7 +87,7 @@ class HarnessTasks:
             if type(getattr(task, "sampler", None)) is ContextSampler:
                 task.sampler = _SameShots(task.sampler.df)
 
-    def __call__(self, model: Loaded) -> dict[str, TaskResult]:
+    def __call__(self, model: LoadedModel) -> dict[str, TaskResult]:
         output = lm_eval.evaluate(PackedLM(model), self.loaded, self.limit, bootstrap_iters=0, log_samples=True)
         results = {}
         for task, figures in output["results"].items():

@@ -1,41 +1,21 @@
 """Log-likelihoods and answers for many examples at once, with all that they share computed once."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 
 import numpy as np
 
-from qlora_kit.console import progress
 from qlora_kit.errors import UserError
-from qlora_kit.loaded import Loaded
-from qlora_kit.model.generation import decompressed, generate
-from qlora_kit.model.heap import reusing_memory
-from qlora_kit.model.recompute import Thrift
-from qlora_kit.packing import Example, Pack
-
-Scores = tuple[np.ndarray, np.ndarray]  # for each learned token: its log-probability, and whether it is the likeliest
-GENERATED_TOGETHER = 32
+from qlora_kit.models import LoadedModel
+from qlora_kit.packing import Example
 
 
-def score(model: Loaded, examples: Sequence[Example]) -> list[Scores]:
-    scorer, plan = model.scoring()
-    with reusing_memory(scorer.device), progress("Scoring", "examples", total=len(examples)) as bar:
-
-        def compute(pack: Pack, thrift: Thrift) -> list[Scores]:
-            scores = scorer.score(pack, thrift)
-            bar.update(len(scores))
-            return scores
-
-        return plan.map(examples, compute)
-
-
-def encode(model: Loaded, texts: list[str]) -> list[list[int]]:
+def encode(model: LoadedModel, texts: list[str]) -> list[list[int]]:
     """Raw text, with one BOS in front if the tokenizer uses one."""
     bos = model.chat.bos
     return [ids if ids[:1] == bos else bos + ids for ids in model.chat.encoder.encode(texts)]
 
 
-def opening_token(model: Loaded) -> int:
+def opening_token(model: LoadedModel) -> int:
     """The context of text that has none."""
     tokenizer = model.chat.tokenizer
     return tokenizer.eos_token_id if tokenizer.bos_token_id is None else tokenizer.bos_token_id
@@ -49,7 +29,7 @@ def continuation(context: list[int], ending: list[int], window: int) -> Example:
     return Example(ids, np.arange(len(ids)) >= len(ids) - len(ending))
 
 
-def loglikelihoods(model: Loaded, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
+def loglikelihoods(model: LoadedModel, pairs: Sequence[tuple[str, str]]) -> list[tuple[float, bool]]:
     """For each (context, continuation): the log-likelihood, and whether greedy decoding would write it.
 
     The split follows lm-evaluation-harness: a context's trailing space belongs to the continuation, whose tokens are
@@ -65,28 +45,13 @@ def loglikelihoods(model: Loaded, pairs: Sequence[tuple[str, str]]) -> list[tupl
         if len(whole) <= len(context):
             raise UserError(f"The continuation {ending!r} adds no token to its context.")
         examples.append(continuation(context, whole[len(context) :], model.base.context))
-    return [(float(logprobs.sum(dtype=float)), bool(is_top.all())) for logprobs, is_top in score(model, examples)]
+    return [(float(logprobs.sum(dtype=float)), bool(is_top.all())) for logprobs, is_top in model.engine.score(examples)]
 
 
 def answers(
-    model: Loaded, prompts: Sequence[list[int]], lengths: Sequence[int], stops: Sequence[str] = ()
+    model: LoadedModel, prompts: Sequence[list[int]], lengths: Sequence[int], stops: Sequence[str] = ()
 ) -> list[str]:
-    """Greedy answers of at most `lengths` tokens. Prompts of like length go together."""
-    scorer, plan = model.scoring()
-    is_plain = scorer.fast.name == "fused" and not getattr(model.base.text_config, "sliding_window", None)
-    longest = max((len(prompt) + length for prompt, length in zip(prompts, lengths, strict=True)), default=1)
-    together = int(np.clip(plan.longest // (8 * longest), 1, GENERATED_TOGETHER))
-    together = 1 if scorer.fast is scorer.stock else together  # padding is not safe for every architecture
-    order = sorted(range(len(prompts)), key=lambda index: (lengths[index] // 16, len(prompts[index])))
+    """Greedy answers of at most `lengths` tokens."""
     options = {"stop_strings": list(stops), "tokenizer": model.chat.tokenizer} if stops else {}
-    results = [""] * len(prompts)
-    with reusing_memory(scorer.device), decompressed(model.model) if prompts else nullcontext():
-        for start in progress("Generating", "batches", range(0, len(order), together)):
-            batch = order[start : start + together]
-            room = max(1, min(max(lengths[i] for i in batch), model.base.context - max(len(prompts[i]) for i in batch)))
-            generated = generate(
-                model.model, [prompts[i] for i in batch], model.chat.stop_ids, room, 0, is_plain, **options
-            )
-            for index, ids in zip(batch, generated, strict=True):
-                results[index] = model.chat.tokenizer.decode(ids[: lengths[index]])
-    return results
+    generated = model.engine.generate(prompts, lengths, model.chat.stop_ids, **options) if prompts else []
+    return [model.chat.tokenizer.decode(ids) for ids in generated]

@@ -15,16 +15,16 @@ from qlora_kit.data.shapes import column_name, find_shape
 from qlora_kit.data.sources import Part, open_source
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.results import Measure, TaskResult
-from qlora_kit.evaluation.scoring import answers, loglikelihoods, score
-from qlora_kit.loaded import Loaded, Stored
+from qlora_kit.evaluation.scoring import answers, loglikelihoods
+from qlora_kit.models import LoadedModel, ModelSource
 from qlora_kit.packing import Example
 
-Task = Callable[[Loaded], TaskResult]
+Task = Callable[[LoadedModel], TaskResult]
 TEXT_WINDOW = 2048
 
 
 def file_task(
-    path: str, model: Stored, shots: int, limit: int | None, columns: Mapping[Any, str], system: str | None
+    path: str, model: ModelSource, shots: int, limit: int | None, columns: Mapping[Any, str], system: str | None
 ) -> Task:
     """All of the file is checked here, before any weights load."""
     headers = set(map(column_name, _headers(path, columns)))
@@ -36,9 +36,11 @@ def file_task(
     return Answers(read_corpus(path, model, limit, columns, system))
 
 
-def read_corpus(path: str, model: Stored, limit: int | None, columns: Mapping[Any, str], system: str | None) -> Corpus:
+def read_corpus(
+    path: str, model: ModelSource, limit: int | None, columns: Mapping[Any, str], system: str | None
+) -> Corpus:
     """The file as training would read it, with the run's own column names and system prompt unless others are given."""
-    own = model.record.columns if model.record else {}
+    own = model.provenance.columns if model.provenance else {}
     columns = columns or (own if _shape(path, own) else {})
     data = Data(train=[Source(path=path)], columns=dict(columns), system=model.system if system is None else system)
     window = min(model.base.context, TEXT_WINDOW) if "text" in _shape(path, columns) else model.base.context
@@ -93,7 +95,7 @@ class Choices:
         self.shots, self.questions = shots, questions[shots:][:limit]
         self.opening = "".join(f"{query} {choices[gold]}\n\n" for query, choices, gold in questions[:shots])
 
-    def __call__(self, model: Loaded) -> TaskResult:
+    def __call__(self, model: LoadedModel) -> TaskResult:
         pairs = [(self.opening + query, f" {choice}") for query, choices, _ in self.questions for choice in choices]
         scores = iter(loglikelihoods(model, pairs))
         examples: list[dict[str, Any]] = []
@@ -116,9 +118,9 @@ class Answers:
     def __init__(self, corpus: Corpus):
         self.corpus = corpus
 
-    def __call__(self, model: Loaded) -> TaskResult:
+    def __call__(self, model: LoadedModel) -> TaskResult:
         items = [self.corpus.examples([index]) for index in range(len(self.corpus))]
-        scores = iter(score(model, [example for item in items for example in item]))
+        scores = iter(model.engine.score([example for item in items for example in item]))
         examples, endings = [], []
         for index, item in enumerate(items):
             logprobs, is_top = (np.concatenate(parts) for parts in zip(*islice(scores, len(item)), strict=True))
@@ -136,7 +138,7 @@ class Answers:
         return TaskResult({"acc": Measure.of([e["acc"] for e in examples]), **measures}, examples, "the chat template")
 
 
-def _exact_matches(model: Loaded, endings: list[tuple[Example, np.ndarray]]) -> list[dict[str, Any]]:
+def _exact_matches(model: LoadedModel, endings: list[tuple[Example, np.ndarray]]) -> list[dict[str, Any]]:
     """If each token of an answer is the likeliest, greedy decoding is known to write it, and need not run."""
     decode, outcomes, prompts, lengths, pending = model.chat.tokenizer.decode, [], [], [], []
     for example, is_top in endings:

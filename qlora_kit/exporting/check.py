@@ -10,12 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GgufConfig, LlamaConfig
 
+from qlora_kit.backend import release_memory
 from qlora_kit.data.shapes import Conversation
+from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
-from qlora_kit.loaded import Stored
-from qlora_kit.model.device import free_memory, release_memory
-from qlora_kit.model.head import divergence
-from qlora_kit.model.heap import reusing_memory
+from qlora_kit.kernels.head import divergence
+from qlora_kit.models import ModelSource
 
 ROWS = [
     ("What is the boiling point of water?", "At sea level, water boils at 100 degrees Celsius."),
@@ -24,19 +24,19 @@ ROWS = [
 ]
 
 
-def fits_in_memory(model: Stored, format: str) -> bool:
+def fits_in_memory(model: ModelSource, format: str) -> bool:
     size = 2 if format == "merged" and model.base.to_4bit else 4  # of a weight, in the larger of the two models
-    return 1.5 * size * sum(p.numel() for p in model.base.skeleton.parameters()) < free_memory(torch.device("cpu"))
+    return Budget(model.base.backend).can_load(size * model.base.weight_count)
 
 
-def divergence_of_export(model: Stored, path: Path, format: str, vocabulary: int) -> float:
+def divergence_of_export(model: ModelSource, path: Path, format: str, vocabulary: int) -> float:
     """KL(trained || export) for each token, with both in float32 and only one in memory at a time."""
     rows = []
     for question, answer in ROWS:
         prompt = model.chat.prompt(Conversation([{"role": "user", "content": question}], [False]))
         ids = (prompt + model.chat.encoder.after(None, answer))[-model.base.context :]
         rows.append(torch.tensor([ids]))
-    trained = _predictions(model.on("cpu", "float32").load().model, rows)
+    trained = _predictions(model.on_cpu("float32").load().model, rows)
     release_memory()
     options = {
         "dtype": "auto" if format == "merged" else torch.float32,
@@ -72,5 +72,4 @@ class _Widened(nn.Module):
 
 @torch.no_grad()
 def _predictions(model: nn.Module, rows: list[Tensor]) -> Tensor:
-    with reusing_memory(torch.device("cpu")):
-        return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])
+    return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])

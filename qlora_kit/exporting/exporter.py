@@ -5,16 +5,13 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from qlora_kit import atomic
-from qlora_kit.console import progress, say, size
+from qlora_kit.console import say, size
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
 from qlora_kit.exporting.merge import Merged
 from qlora_kit.exporting.standard import write_standard
-from qlora_kit.loaded import Stored
-from qlora_kit.model.heap import reusing_memory
-
-# The KL past which an export is broken, not merely rounded, by its bits per weight.
-LIMITS = {16: 0.02, 8: 0.25, 4: 1.5}
+from qlora_kit.models import ModelSource
+from qlora_kit.runs.provenance import Provenance
 
 
 @dataclass
@@ -35,7 +32,9 @@ class Export:
         return f"Wrote {self.path}: {size(self.bytes)}. {check}"
 
 
-def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_original: bool, check: bool) -> Export:
+def export(
+    model: ModelSource, destination: Path, format: str, gguf_type: str, onto_original: bool, check: bool
+) -> Export:
     if not model.adapter:
         raise UserError(f"'{model.base.repo.name}' has no adapter to merge. Export a run or an adapter folder.")
     if format == "gguf" and not find_spec("gguf"):
@@ -44,29 +43,25 @@ def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_o
     beside = destination.with_suffix(".Modelfile") if is_file else None
     _check_destination(model, destination, beside)
     merged = Merged(model, onto_original)
-    tensors = progress("Merging", "tensors", merged, len(model.base.checkpoint.names))
 
     with atomic.staged(destination.resolve()) as stage:
         if not is_file:
             stage.mkdir()
         weights = stage / "model.gguf" if format == "gguf" and not is_file else stage
-        with reusing_memory(model.base.device):
-            if format == "gguf":
-                from qlora_kit.exporting.gguf_file import modelfile, write_gguf
+        if format == "gguf":
+            from qlora_kit.exporting.gguf_file import modelfile, write_gguf
 
-                write_gguf(weights, model, merged, tensors, gguf_type)
-            else:
-                write_standard(stage, model, merged, tensors, fp8=format == "fp8")
-                usage = "The adapter is merged in. Load it with `AutoModelForCausalLM.from_pretrained`."
-                model.origin().write(
-                    stage, model.chat, model.base.repo.json("generation_config.json"), "transformers", usage
-                )
+            write_gguf(weights, model, merged, gguf_type)
+        else:
+            write_standard(stage, model, merged, fp8=format == "fp8")
+            usage = "The adapter is merged in. Load it with `AutoModelForCausalLM.from_pretrained`."
+            provenance = model.provenance or Provenance.of(model.base)
+            provenance.write(stage, model.chat, model.base.repo.json("generation_config.json"), "transformers", usage)
         kl = None
         if check and fits_in_memory(model, format):
             say("Reading it back.")
             kl = divergence_of_export(model, weights, format, merged.vocabulary)
-            bits = {"merged": 16, "fp8": 8, "BF16": 16, "Q8_0": 8}.get(gguf_type if format == "gguf" else format, 4)
-            if not kl < LIMITS[4 if onto_original else bits]:
+            if not kl < _most_divergence(gguf_type if format == "gguf" else format, onto_original):
                 raise UserError(
                     f"The export's KL from the trained model is {kl:.3g}. That is broken, so it was not kept."
                 )
@@ -78,7 +73,16 @@ def export(model: Stored, destination: Path, format: str, gguf_type: str, onto_o
     return Export(destination, sum(p.stat().st_size for p in [destination, *destination.rglob("*")] if p.is_file()), kl)
 
 
-def _check_destination(model: Stored, destination: Path, beside: Path | None) -> None:
+def _most_divergence(kind: str, onto_original: bool) -> float:
+    """The KL past which an export is broken, not merely rounded."""
+    if kind in ("merged", "BF16") and not onto_original:
+        return 0.02
+    if kind in ("fp8", "Q8_0") and not onto_original:
+        return 0.25
+    return 1.5  # it is as far off as 4 bits are
+
+
+def _check_destination(model: ModelSource, destination: Path, beside: Path | None) -> None:
     target = destination.resolve()
     for source in (model.base.repo.name, model.run or (model.adapter and model.adapter.name)):
         if source and Path(source).is_dir() and target.is_relative_to(Path(source).resolve()):

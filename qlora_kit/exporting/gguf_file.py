@@ -4,7 +4,6 @@ import json
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -13,20 +12,21 @@ import gguf
 import torch
 from torch import Tensor
 
+from qlora_kit.console import progress
 from qlora_kit.data.shapes import Conversation
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.gguf_vocabulary import CONVERTER, add_vocabulary
 from qlora_kit.exporting.merge import Merged
-from qlora_kit.loaded import Stored
+from qlora_kit.models import ModelSource
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 OWN_TYPES = ("BF16", "Q8_0")
 K_QUANTS = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
 
 
-def write_gguf(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[str, Tensor]], kind: str) -> None:
+def write_gguf(path: Path, model: ModelSource, merged: Merged, kind: str) -> None:
     if kind in OWN_TYPES:
-        return _write(path, model, merged, tensors, kind)
+        return _write(path, model, merged, kind)
     if kind not in K_QUANTS:
         raise UserError(f"--gguf-type is one of {', '.join(OWN_TYPES + K_QUANTS)}; got {kind}.")
     if not shutil.which("llama-quantize"):
@@ -35,7 +35,7 @@ def write_gguf(path: Path, model: Stored, merged: Merged, tensors: Iterable[tupl
         )
     full = path.with_name(f"{path.name}.bf16")
     try:
-        _write(full, model, merged, tensors, "BF16")
+        _write(full, model, merged, "BF16")
         done = subprocess.run(
             ["llama-quantize", full.resolve(), path.resolve(), kind], capture_output=True, errors="replace"
         )
@@ -45,7 +45,7 @@ def write_gguf(path: Path, model: Stored, merged: Merged, tensors: Iterable[tupl
         raise UserError(f"llama-quantize failed: {done.stderr[-500:]}")
 
 
-def _write(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[str, Tensor]], kind: str) -> None:
+def _write(path: Path, model: ModelSource, merged: Merged, kind: str) -> None:
     config = model.base.skeleton.config
     architecture = ARCHITECTURES.get(config.model_type)
     if not architecture or config.hidden_act != "silu":
@@ -64,7 +64,7 @@ def _write(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[st
     # The table of tensors comes before their data, which waits on disk beside the file and not in memory.
     with tempfile.TemporaryFile(dir=path.parent) as writer.temp_file:
         writer.use_temp_file = True
-        for key, tensor in chain(_rope_factors(model), tensors):
+        for key, tensor in chain(_rope_factors(model), merged.tensors(progress("Merging", "tensors", merged.keys))):
             name = names.get_name(key, try_suffixes=(".weight", ".bias"))
             if name is None:
                 raise UserError(f"GGUF has no place for the tensor {key}. {CONVERTER}")
@@ -80,7 +80,7 @@ def _write(path: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[st
     writer.close()
 
 
-def _add_shape(writer: gguf.GGUFWriter, model: Stored, vocabulary: int) -> None:
+def _add_shape(writer: gguf.GGUFWriter, model: ModelSource, vocabulary: int) -> None:
     config = model.base.skeleton.config
     width, rope = model.base.skeleton.model.layers[0].self_attn.head_dim, config.rope_parameters
     writer.add_vocab_size(vocabulary)
@@ -107,7 +107,7 @@ def _add_shape(writer: gguf.GGUFWriter, model: Stored, vocabulary: int) -> None:
 _PLAIN_ROPE = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 
 
-def _rope_factors(model: Stored) -> list[tuple[str, Tensor]]:
+def _rope_factors(model: ModelSource) -> list[tuple[str, Tensor]]:
     """Llama 3's scaling, as what each plain frequency is divided by."""
     config = model.base.skeleton.config
     if config.rope_parameters["rope_type"] != "llama3":
@@ -121,7 +121,7 @@ def _rope_factors(model: Stored) -> list[tuple[str, Tensor]]:
     ]
 
 
-def modelfile(model: Stored, file: str) -> str:
+def modelfile(model: ModelSource, file: str) -> str:
     """Ollama's templates are Go's. This one is pieced together from what the Jinja one writes around each message."""
     chat = model.chat
 

@@ -1,25 +1,27 @@
 """A transformers model folder, in 16 bits or as compressed-tensors FP8."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.merge import Merged
-from qlora_kit.loaded import Stored
+from qlora_kit.models import ModelSource
 
 SMALLEST_SHARD = 2**27
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of models that also take images
 
+Conversion = Callable[[Iterable[tuple[str, Tensor]]], Iterator[tuple[str, Tensor]]]
 
-def write_standard(
-    folder: Path, model: Stored, merged: Merged, tensors: Iterable[tuple[str, Tensor]], fp8: bool
-) -> None:
+
+def write_standard(folder: Path, model: ModelSource, merged: Merged, fp8: bool) -> None:
     repo, config = model.base.repo, model.base.repo.json("config.json")
     for stale in ("quantization_config", "compression_config", "_name_or_path"):
         config.pop(stale, None)
@@ -27,45 +29,39 @@ def write_standard(
     for part in (config, text):
         part["dtype"] = part["torch_dtype"] = str(merged.dtype).removeprefix("torch.")
     text["vocab_size"] = merged.vocabulary
+    convert: Conversion = iter
     if fp8:
-        tensors, config["quantization_config"] = _as_fp8(merged, tensors)
-    # A shard is held in memory until it is written, so its size follows the model's width and not its depth.
-    largest = max(parameter.numel() for parameter in model.base.skeleton.parameters())
-    _write_shards(folder, tensors, max(SMALLEST_SHARD, 2 * largest))
+        convert, config["quantization_config"] = _as_fp8(merged)
+    _write_shards(folder, merged, convert)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     for name in PROCESSOR_FILES if "text_config" in config else ():
         if source := repo.file(name):
             (folder / name).write_bytes(source.read_bytes())
 
 
-def _write_shards(folder: Path, tensors: Iterable[tuple[str, Tensor]], shard_bytes: int) -> None:
-    shards: list[list[str]] = []
-    pending: dict[str, Tensor] = {}
+def _write_shards(folder: Path, merged: Merged, convert: Conversion) -> None:
+    """A shard is held in memory until it is written, so its size follows the model's width and not its depth."""
+    sizes = {key: merged.size(key) for key in merged.keys}
+    layout = split_state_dict_into_shards_factory(
+        sizes,
+        get_storage_size=int,
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max(SMALLEST_SHARD, *sizes.values()),
+    )
+    places: dict[str, str] = {}
     total = 0
-
-    def flush() -> None:
-        save_file(pending, folder / str(len(shards)), {"format": "pt"})
-        shards.append(list(pending))
-        pending.clear()
-
-    for name, tensor in tensors:
-        if pending and sum(t.nbytes for t in pending.values()) + tensor.nbytes > shard_bytes:
-            flush()
-        pending[name] = tensor
-        total += tensor.nbytes
-    flush()
-    files = [f"model-{n:05}-of-{len(shards):05}.safetensors" for n in range(1, len(shards) + 1)]
-    for index, file in enumerate(files if len(files) > 1 else ["model.safetensors"]):
-        (folder / str(index)).rename(folder / file)
-    if len(files) > 1:
-        places = {name: file for names, file in zip(shards, files, strict=True) for name in names}
-        index_text = json.dumps({"metadata": {"total_size": total}, "weight_map": places}, indent=2)
-        (folder / "model.safetensors.index.json").write_text(index_text)
+    for file, keys in progress("Merging", "shards", layout.filename_to_tensors.items()):
+        tensors = dict(convert(merged.tensors(keys)))
+        save_file(tensors, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(tensors, file)
+        total += sum(tensor.nbytes for tensor in tensors.values())
+        del tensors
+    if layout.is_sharded:
+        index = {"metadata": {"total_size": total}, "weight_map": places}
+        (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
 
 
-def _as_fp8(
-    merged: Merged, tensors: Iterable[tuple[str, Tensor]]
-) -> tuple[Iterator[tuple[str, Tensor]], dict[str, Any]]:
+def _as_fp8(merged: Merged) -> tuple[Conversion, dict[str, Any]]:
     """A scale for each output channel, and activations scaled token by token at inference: it needs no calibration."""
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme, quantize
     from compressed_tensors.quantization.utils import calculate_qparams
@@ -84,12 +80,12 @@ def _as_fp8(
         config_groups={"group_0": scheme}, format=scheme.format, ignore=ignore, quantization_status="compressed"
     )
 
-    def converted() -> Iterator[tuple[str, Tensor]]:
+    def converted(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            if merged.layers.get(name, ("",))[0] in base.linears:
+            if merged.layers.get(name) in base.linears:
                 scale = calculate_qparams(tensor.amin(1, True), tensor.amax(1, True), scheme.weights)[0]
                 yield f"{name}_scale", scale
                 tensor = quantize(tensor.float(), scale.float(), None, scheme.weights, torch.float8_e4m3fn)
             yield name, tensor
 
-    return converted(), config.model_dump(mode="json")
+    return converted, config.model_dump(mode="json")

@@ -8,20 +8,20 @@ import numpy as np
 
 from qlora_kit.console import printable, table
 from qlora_kit.packing import Example, computed_rows
-from qlora_kit.training.job import Job
+from qlora_kit.training.setup import TrainingSetup
 
 SHOWN, SAMPLED_STEPS, LONGEST_RUN = 3, 200, 1200
 
 
 class Inspection:
-    def __init__(self, job: Job):
-        self.job = job
+    def __init__(self, setup: TrainingSetup):
+        self.setup = setup
 
     def examples(self) -> Iterator[dict[str, Any]]:
         """Every training example, in the order of the files."""
-        for index in range(len(self.job.train)):
-            file, row = self.job.train.where(index)
-            for example in self.job.train.examples([index]):
+        for index in range(len(self.setup.train)):
+            file, row = self.setup.train.where(index)
+            for example in self.setup.train.examples([index]):
                 yield {
                     "row": row,
                     "input_ids": example.ids.tolist(),
@@ -31,35 +31,35 @@ class Inspection:
 
     def statistics(self) -> dict[str, Any]:
         """The shares are those of the first steps, since what is shared depends on which examples meet in a step."""
-        job, tokens, learned, needed, computed = self.job, 0, 0, 0, 0
-        for step in range(1, min(job.batches.per_epoch, SAMPLED_STEPS) + 1):
-            examples = job.batches(step)
+        setup, tokens, learned, needed, computed = self.setup, 0, 0, 0, 0
+        for step in range(1, min(setup.batches.per_epoch, SAMPLED_STEPS) + 1):
+            examples = setup.batches(step)
             tokens += sum(len(example.ids) for example in examples)
             learned += sum(len(example.targets) for example in examples)
             needed += sum(len(example.inputs) for example in examples)
-            computed += computed_rows(examples, share=not job.config.lora.dropout)
-        spread = np.percentile(job.train.items["longest"], [0, 50, 90, 99, 100]).round().astype(int).tolist()
+            computed += computed_rows(examples, share=not setup.config.lora.dropout)
+        spread = np.percentile(setup.train.items["longest"], [0, 50, 90, 99, 100]).round().astype(int).tolist()
         return {
-            "examples": len(job.train),
-            "validation examples": len(job.validation or ()),
-            "tokens": int(job.train.items["tokens"].sum()),
+            "examples": len(setup.train),
+            "validation examples": len(setup.validation or ()),
+            "tokens": int(setup.train.items["tokens"].sum()),
             "lengths": dict(zip(("shortest", "median", "90%", "99%", "longest"), spread, strict=True)),
             "learned tokens": learned / tokens,
             "shared tokens": (needed - computed) / tokens,
-            "left out": sum(row["reason"] != "truncated" for row in job.left_out),
-            **job.counts(),
+            "left out": sum(row["reason"] != "truncated" for row in setup.left_out),
+            **setup.counts(),
         }
 
     def text(self, colour: bool = False) -> str:
-        corpus, blocks = self.job.train, ["Learned tokens stand between ⟦ and ⟧."]
+        corpus, blocks = self.setup.train, ["Learned tokens stand between ⟦ and ⟧."]
         for index in np.unique(np.linspace(0, len(corpus) - 1, SHOWN).astype(int)):
             for example in corpus.examples([index]):
                 file, row = corpus.where(index)
                 title = f"--- {file}, row {row}: {len(example.ids):,} tokens, {len(example.targets):,} learned"
                 blocks.append(f"{title}\n{self._marked(example, colour)}")
         blocks.append(table([(name, _shown(value)) for name, value in self.statistics().items()]))
-        if self.job.left_out:
-            blocks.append("\n".join("{file}, row {row}: {reason}".format(**row) for row in self.job.left_out[:5]))
+        if self.setup.left_out:
+            blocks.append("\n".join("{file}, row {row}: {reason}".format(**row) for row in self.setup.left_out[:5]))
         return "\n\n".join(blocks)
 
     __str__ = text
@@ -67,7 +67,7 @@ class Inspection:
     def _marked(self, example: Example, colour: bool) -> str:
         text = ""
         for is_learned, run in groupby(zip(example.learned, example.ids.tolist(), strict=True), lambda pair: pair[0]):
-            piece = printable(self.job.chat.tokenizer.decode([id_ for _, id_ in run]))
+            piece = printable(self.setup.chat.tokenizer.decode([id_ for _, id_ in run]))
             if len(piece) > LONGEST_RUN:
                 piece = f"{piece[: LONGEST_RUN // 2]} [...] {piece[-LONGEST_RUN // 2 :]}"
             text += piece if not is_learned else f"\033[32m⟦{piece}⟧\033[0m" if colour else f"⟦{piece}⟧"

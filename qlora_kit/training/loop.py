@@ -12,34 +12,35 @@ import torch
 from torch import Tensor
 
 from qlora_kit.console import say
+from qlora_kit.engine.engine import Engine
 from qlora_kit.errors import UserError
-from qlora_kit.packing import Example
-from qlora_kit.training.checkpoints import Progress
-from qlora_kit.training.job import Job
+from qlora_kit.packing import Group, each_alone, examples_in
+from qlora_kit.runs.checkpoints import Progress
 from qlora_kit.training.optimizer import Optimizer, learning_rate
-from qlora_kit.training.step import Stepper
+from qlora_kit.training.setup import TrainingSetup
 
 SAVE_SECONDS = 600
+VALIDATED_TOGETHER = 512  # examples
 MAX_BAD_STEPS = 5  # in a row
 FLOAT16_SCALE, GROW_SCALE_AFTER = 2.0**16, 1000
 
 
 class Loop:
-    def __init__(self, job: Job, stepper: Stepper, optimizer: Optimizer):
-        self.job, self.settings, self.stepper, self.optimizer = job, job.config.train, stepper, optimizer
-        self.scales_loss = job.base.dtype == torch.float16
+    def __init__(self, setup: TrainingSetup, engine: Engine, optimizer: Optimizer):
+        self.setup, self.settings, self.engine, self.optimizer = setup, setup.config.train, engine, optimizer
+        self.scales_loss = setup.base.dtype == torch.float16
         self.progress = Progress(loss_scale=FLOAT16_SCALE if self.scales_loss else 1)
         self.best: Tensor | None = None  # the weights at the lowest validation loss, if stopping early
 
     def run(self, log: Callable[[dict[str, float]], None], save: Callable[[], None]) -> str:
         """Train until there is a reason to stop: "done", "early" or "interrupted". It is saved by then."""
-        progress, settings, steps = self.progress, self.settings, self.job.steps
+        progress, settings, steps = self.progress, self.settings, self.setup.steps
         started, saved, bad_steps = time.monotonic() - progress.elapsed, time.monotonic(), 0
         with _deferred_signals() as signals:
             while progress.step < steps and not self._has_stalled():
                 step = progress.step + 1
-                examples, rate = self.job.batches(step), learning_rate(settings, step, steps)
-                loss, norm = self._take_step(examples, rate)
+                groups, rate = self.setup.groups(step), learning_rate(settings, step, steps)
+                loss, norm = self._take_step(groups, rate)
                 if math.isfinite(loss + norm):
                     bad_steps = 0
                 else:
@@ -50,18 +51,18 @@ class Loop:
                             f"Stopped after {bad_steps} such steps in a row; the last good checkpoint is kept. "
                             "Try a lower train.learning_rate, or a wider quantization.compute_dtype."
                         )
-                tokens = sum(len(example.ids) for example in examples)
+                tokens = sum(len(example.ids) for example in examples_in(groups))
                 figures = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": norm, "tokens": tokens}
-                if self.job.validation and (
-                    step == steps or step % (settings.eval_every or self.job.batches.per_epoch) == 0
-                ):
+                is_last_of_period = step % (settings.eval_every or self.setup.batches.per_epoch) == 0
+                if self.setup.validation and (is_last_of_period or step == steps):
                     figures["eval_loss"] = self._validate(step)
                 progress.step, progress.elapsed = step, time.monotonic() - started
                 log(figures | {"elapsed": progress.elapsed})
 
-                is_due = (
-                    step % settings.save_every == 0 if settings.save_every else time.monotonic() - saved > SAVE_SECONDS
-                )
+                if settings.save_every:
+                    is_due = step % settings.save_every == 0
+                else:
+                    is_due = time.monotonic() - saved > SAVE_SECONDS
                 is_due, is_interrupted = self._in_any_process(is_due, bool(signals))
                 if is_interrupted and step < steps:
                     save()
@@ -72,12 +73,14 @@ class Loop:
             save()
         return "done" if progress.step == steps else "early"
 
-    def _take_step(self, examples: list[Example], rate: float) -> tuple[float, float]:
+    def _take_step(self, groups: list[Group], rate: float) -> tuple[float, float]:
         """Returns the loss, and the gradient's norm before clipping. Unless both are finite, nothing has changed."""
         progress, gradient, scale = self.progress, self.optimizer.gradient, self.progress.loss_scale
         while True:
-            on_device = self.stepper.backward(examples, scale), _norm(gradient) / scale
-            loss, norm = torch.stack(on_device).tolist()  # the step's one wait for the device
+            figures = self.engine.backward(groups, self.setup.objective, gradient, scale)
+            loss, norm = torch.stack(
+                [figures[0], _norm(gradient) / scale]
+            ).tolist()  # the step's one wait for the device
             if math.isfinite(loss + norm):
                 break
             if scale <= 1 or not math.isfinite(loss):
@@ -95,8 +98,12 @@ class Loop:
         return loss, norm
 
     def _validate(self, step: int) -> float:
-        assert self.job.validation
-        loss, progress = self.stepper.validate(self.job.validation), self.progress
+        assert self.setup.validation
+        objective, progress, total, count = self.setup.objective, self.progress, 0.0, 0.0
+        for groups in map(each_alone, self.setup.validation.chunks(VALIDATED_TOGETHER)):
+            total += self.engine.add_up(groups, objective)[0].item()
+            count += objective.count(groups)
+        loss = total / count
         progress.validations_since_best += 1
         if loss < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0
@@ -107,10 +114,10 @@ class Loop:
         return self.progress.validations_since_best >= (self.settings.patience or math.inf)
 
     def _in_any_process(self, *flags: bool) -> list[bool]:
-        if self.stepper.ranks.num_processes == 1:
+        if self.engine.ranks.count == 1:
             return list(flags)
         votes = torch.tensor(flags, dtype=torch.float32, device=self.optimizer.gradient.device)
-        return self.stepper.sum_over_ranks(votes).bool().tolist()
+        return self.engine.ranks.add_up(votes).bool().tolist()
 
 
 def _norm(gradient: Tensor) -> Tensor:

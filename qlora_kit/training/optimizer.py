@@ -6,12 +6,12 @@ pages only tensors of 100,000 elements or more, which leaves out most adapters t
 
 import math
 import weakref
-from collections.abc import Sequence
 
 import bitsandbytes
 import torch
 from torch import Tensor, nn
 
+from qlora_kit.backend import backend_of
 from qlora_kit.config import Train
 
 PAGED_MINIMUM = 100_096
@@ -40,8 +40,12 @@ class _AdamW(bitsandbytes.optim.optimizer.Optimizer2State):
 
 
 class Optimizer:
-    def __init__(self, parameters: Sequence[nn.Parameter], kind: str, weight_decay: float):
+    def __init__(self, named: dict[str, nn.Parameter], kind: str, weight_decay: float):
+        """It takes those that need a gradient."""
+        self.layout = [name for name, parameter in named.items() if parameter.requires_grad]  # their order
+        parameters = [named[name] for name in self.layout]
         device = parameters[0].device
+        self.backend = backend_of(device)
         sizes = [-(-p.numel() // BLOCK) * BLOCK for p in parameters]
         self.weights = nn.Parameter(torch.zeros(max(sum(sizes), PAGED_MINIMUM), device=device))
         self.weights.grad = self.gradient = torch.zeros_like(self.weights)
@@ -56,7 +60,7 @@ class Optimizer:
             moments = {name: torch.zeros_like(self.gradient) for name in ("exp_avg", "exp_avg_sq")}
             self.inner.state[self.weights] = {"step": torch.zeros((), device=device), **moments}
         else:
-            options = {"optim_bits": 8 if kind.endswith("8bit") else 32, "is_paged": device.type == "cuda"}
+            options = {"optim_bits": 8 if kind.endswith("8bit") else 32, "is_paged": self.backend.has_own_memory}
             self.inner = _AdamW("adam", [self.weights], weight_decay=weight_decay, **options)
             self.inner.init_state(self.inner.param_groups[0], self.weights, 0, 0)
 
@@ -65,8 +69,7 @@ class Optimizer:
         self.inner.step()
 
     def state(self) -> dict[str, Tensor]:
-        if self.weights.is_cuda:
-            torch.cuda.synchronize()  # to PyTorch, paged state is on the host, where it would be read without waiting
+        self.backend.synchronize()  # to PyTorch, paged state is on the host, where it would be read without waiting
         state = {name: torch.as_tensor(value) for name, value in self.inner.state[self.weights].items()}
         return {"weights": self.weights.data, **state}
 
@@ -85,5 +88,8 @@ def learning_rate(train: Train, step: int, steps: int) -> float:
     if step <= warmup:
         return train.learning_rate * step / warmup
     progress = (step - 1 - warmup) / (steps - warmup)
-    share = {"constant": 1, "linear": 1 - progress, "cosine": (1 + math.cos(math.pi * progress)) / 2}[train.schedule]
-    return train.learning_rate * share
+    if train.schedule == "cosine":
+        return train.learning_rate * ((1 + math.cos(math.pi * progress)) / 2)
+    if train.schedule == "linear":
+        return train.learning_rate * (1 - progress)
+    return train.learning_rate

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qlora_kit.console import counted, printable
+from qlora_kit.evaluation.results import Evaluation
 
 
 @dataclass
@@ -14,7 +15,7 @@ class Run:
 
     path: Path
     samples: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, and the answers of base and tuned
-    evaluation: Any = None  # of the config's tasks
+    evaluation: Evaluation | None = None  # of the config's tasks
 
     @property
     def metrics(self) -> list[dict[str, Any]]:

@@ -11,21 +11,20 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 from tqdm.auto import tqdm
 
 from qlora_kit import atomic
+from qlora_kit.backend import Backend
 from qlora_kit.config import Config
 from qlora_kit.console import say, size
-from qlora_kit.model.device import peak_memory
 
 LINE_EVERY = 10  # seconds, without a terminal
 
 
 class Tracker:
-    def __init__(self, folder: Path, config: Config, run_id: str, step: int, steps: int, device: torch.device):
+    def __init__(self, folder: Path, config: Config, run_id: str, step: int, steps: int, backend: Backend):
         """Lines after `step` are from work that no checkpoint kept, and are dropped."""
-        self.path, self.steps, self.device = folder / "metrics.jsonl", steps, device
+        self.path, self.steps, self.backend = folder / "metrics.jsonl", steps, backend
         lines = self.path.read_text().splitlines(keepends=True)[:step] if self.path.exists() else []
         atomic.write_text(self.path, "".join(line for line in lines if line.endswith("\n")))
         self.wandb = Wandb(folder, config, run_id)
@@ -46,7 +45,7 @@ class Tracker:
         seconds, tokens = now - self.recent[0][0], sum(tokens for _, tokens in list(self.recent)[1:])
         left = tqdm.format_interval(seconds / (len(self.recent) - 1) * (self.steps - step))
         loss = "not finite" if figures["loss"] is None else f"{figures['loss']:.4f}"
-        status = f"loss {loss}, {tokens / seconds:,.0f} tokens/s, {size(peak_memory(self.device))}, {left} left"
+        status = f"loss {loss}, {tokens / seconds:,.0f} tokens/s, {size(self.backend.peak_memory())}, {left} left"
         self.bar.set_postfix_str(status, refresh=False)
         self.bar.update()
         if self.bar.disable and (now - self.printed > LINE_EVERY or step == self.steps):

@@ -1,150 +1,134 @@
 """One sitting of a run: claim the folder, load, resume if there is a checkpoint, train, and save the adapter."""
 
-import atexit
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
-from accelerate.utils import broadcast_object_list, gather_object
 from peft import PeftModel
-from torch import nn
 
 from qlora_kit import atomic
+from qlora_kit.adapters.attaching import load_adapter, new_adapter, removed_afterwards, save_adapter
+from qlora_kit.backend import release_memory
 from qlora_kit.config import Config
 from qlora_kit.console import say
+from qlora_kit.engine.engine import Engine
+from qlora_kit.engine.memory.budget import TrainingBudget
+from qlora_kit.engine.memory.report import expected_planner
 from qlora_kit.errors import UserError
-from qlora_kit.loaded import Loaded, Stored
-from qlora_kit.model.adapter import load_adapter, new_adapter, removed_afterwards, save_adapter
-from qlora_kit.model.device import allocator_held_to, processes, release_memory
-from qlora_kit.model.heap import reusing_memory, trim_heap
-from qlora_kit.model.loading import load_model
-from qlora_kit.model.probe import TEXT, choose_path, repays_compiling
-from qlora_kit.record import Record
-from qlora_kit.training.checkpoints import load_checkpoint, save_checkpoint
-from qlora_kit.training.folder import Folder
-from qlora_kit.training.job import Job
+from qlora_kit.evaluation.evaluator import Evaluator
+from qlora_kit.models import LoadedModel, ModelSource
+from qlora_kit.ranks import Ranks, own_backend
+from qlora_kit.runs.checkpoints import load_checkpoint, save_checkpoint
+from qlora_kit.runs.directory import RunDirectory
+from qlora_kit.runs.provenance import Provenance
 from qlora_kit.training.loop import Loop
-from qlora_kit.training.memory import Memory
 from qlora_kit.training.optimizer import Optimizer
 from qlora_kit.training.run import Run
-from qlora_kit.training.step import Stepper
+from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.training.summary import opening_summary, sample_answers
 from qlora_kit.training.tracking import Tracker
-
-# Reads the config's tasks, and gives the function that runs them on the tuned model.
-ReadTasks = Callable[[Stored], Callable[[Loaded], Any]]
+from qlora_kit.weights.loading import load_model
 
 
-def train(config: Config, restart: bool, loaded: Loaded | None, read_tasks: ReadTasks) -> Run:
-    ranks, folder = processes(), Folder(Path(config.output_dir))
+def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
+    ranks, directory = Ranks.launched(config.train.shard_base), RunDirectory(Path(config.output_dir))
     with ExitStack() as stack:
         stack.callback(release_memory)
-        if ranks.is_main_process:  # the only one that touches the folder, so machines need share no disk
-            stack.enter_context(folder.claimed(restart))
-        folder.info = broadcast_object_list([folder.info])[0]
-        with ranks.local_main_process_first():
-            job = Job(config, ranks.device, folder.today, folder.commit_of(config))
-        if len(set(gather_object([job.train.fingerprint]))) > 1:
+        if ranks.is_main:  # the only one that touches the folder, so machines need share no disk
+            stack.enter_context(directory.claimed(restart))
+        directory.info = ranks.from_main(directory.info)
+        with ranks.one_for_each_machine_first():
+            setup = TrainingSetup(config, own_backend(), directory.today, directory.commit_of(config))
+        if len(set(ranks.gather(setup.train.fingerprint))) > 1:
             raise UserError("The processes read different training data. Give every machine the same files.")
-        if broadcast_object_list([ranks.is_main_process and folder.is_finished(job)])[0]:
-            say(f"The run in {folder.path} is finished. Raise train.epochs or train.max_steps to train it longer.")
-            return Run(folder.path)
-        is_sharded = config.train.shard_base and ranks.num_processes > 1
-        if is_sharded and config.tasks:
+        run = Run(directory.path)
+        if ranks.from_main(ranks.is_main and directory.is_finished(setup.identity())):
+            say(f"The run in {directory.path} is finished. Raise train.epochs or train.max_steps to train it longer.")
+            return run
+        if ranks.in_lockstep and config.tasks:
             raise UserError(
                 "`tasks` run in one process, which a sharded base doesn't allow. Use `qlora-kit eval` after."
             )
-        stored = Stored(job.base, job.chat, None, Record.of(job.base, config.data), folder.path)
-        evaluate = read_tasks(stored) if config.tasks else None
-        memory = Memory(job, ranks.num_processes, weights_loaded=loaded is not None)
-        memory.check(memory.expected_plan())
+        source = ModelSource(setup.base, setup.chat, None, Provenance.of(setup.base, config.data), directory.path)
+        evaluator = Evaluator(config.tasks, source) if config.tasks else None
 
-        stack.enter_context(allocator_held_to(memory.for_allocator, ranks.device))
-        model = loaded.lend(job.base) if loaded else load_model(job.base, sharded=is_sharded)
-        stack.enter_context(removed_afterwards(model))
-        stack.enter_context(reusing_memory(ranks.device, memory.ceiling))
-        if job.start:
-            adapted = load_adapter(model, job.base, job.start, config.lora.dropout)
-        else:
-            adapted = new_adapter(model, job.base, config.lora, job.chat.new_ids, config.train.seed)
-        layout = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-        loop = _new_loop(job, model, memory, is_sharded)
-        _resume(loop, folder, layout)
-
-        run = Run(folder.path)
-        if ranks.is_main_process:
-            folder.begin(job)
-            tracker = Tracker(folder.path, job.config, folder.info["id"], loop.progress.step, job.steps, ranks.device)
+        adapted, loop = _load(setup, ranks, lender, stack)
+        _resume(loop, directory)
+        if ranks.is_main:
+            directory.begin(setup.identity(), setup.left_out)
+            tracker = Tracker(
+                directory.path, setup.config, directory.info["id"], loop.progress.step, setup.steps, setup.base.backend
+            )
             stack.callback(tracker.wandb.finish)
             with tracker.bar:
-                ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, folder, layout, tracker))
-            trim_heap()
-            _save_adapter(loop, folder, adapted)
+                ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, directory, tracker))
+            release_memory()
+            _save_adapter(loop, directory, adapted)
             tracker.plot()
-            folder.mark(finished=ending != "interrupted" and ending)
+            directory.mark(finished=False if ending == "interrupted" else ending)
         else:
             ending = loop.run(lambda figures: None, lambda: None)
-        ranks.wait_for_everyone()  # a launcher ends all processes as soon as one exits with an error
-        atexit.register(ranks.destroy_process_group)  # only now: with a process missing, it could wait for it
+        ranks.finish()
         if ending == "interrupted":
             say(f"Saved at step {loop.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
-        if ranks.is_main_process and not is_sharded:
-            run.samples = sample_answers(job, adapted, loop.stepper.plan.longest)
-            if evaluate:
-                run.evaluation = evaluate(stored.holding(model, adapted))
+        if ranks.is_main and not ranks.in_lockstep:
+            run.samples = sample_answers(setup, adapted, loop.engine)
+            if evaluator:
+                run.evaluation = evaluator(LoadedModel(source, loop.engine.model, adapted))
                 tracker.wandb.log({"step": loop.progress.step} | run.evaluation.figures())
         return run
 
 
-def _new_loop(job: Job, model: nn.Module, memory: Memory, is_sharded: bool) -> Loop:
-    ranks, settings, longest = processes(), job.config.train, job.longest[0]
-    tokens = job.steps * job.train.items["tokens"].sum() / job.batches.per_epoch / ranks.num_processes
-    compiled = repays_compiling(job.base, tokens) and not is_sharded  # a failure in one process would stall the rest
-    scorer = choose_path(model, job.chat.tokenizer(TEXT).input_ids, compiled)
-    if is_sharded and (longest > scorer.fast.longest or len(set(gather_object([scorer.fast.name]))) > 1):
-        scorer.fast = scorer.stock  # processes on different paths would gather weights in different orders
-    plan = memory.plan(scorer.stock.name if longest > scorer.fast.longest else scorer.fast.name, scorer.fast.longest)
-    plan.set_budget(min(gather_object([plan.budget])))
-    memory.check(plan)
-    trim_heap()
-    optimizer = Optimizer([p for p in model.parameters() if p.requires_grad], settings.optimizer, settings.weight_decay)
-    if scorer.fast.name == "fused" and (sizes := memory.graph_sizes(plan)):
-        scorer.record_graphs(sizes, optimizer.gradient, dropout=not plan.share)
-    if scorer.graphs:
-        plan.set_budget(plan.budget - plan.footprint.of_graphs(graph.size for graph in scorer.graphs))
-    say(opening_summary(job, model, scorer, ranks.num_processes, is_sharded))
-    return Loop(job, Stepper(scorer, plan, optimizer.gradient, ranks, is_sharded), optimizer)
+def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack: ExitStack) -> tuple[PeftModel, Loop]:
+    """The model with its adapter, and the loop that trains it. `stack` undoes what a borrowed model would keep."""
+    base, config = setup.base, setup.config
+    budget = TrainingBudget(setup.workload(), ranks.count, weights_loaded=lender is not None)
+    budget.check(expected_planner(budget))
+    stack.enter_context(budget.enforced())
+    model = lender.lend(base) if lender else load_model(base, sharded=ranks.in_lockstep)
+    stack.enter_context(removed_afterwards(model))
+    if setup.start:
+        adapted = load_adapter(model, base, setup.start, config.lora.dropout)
+    else:
+        adapted = new_adapter(model, base, config.lora, setup.chat.new_ids, config.train.seed)
+
+    engine = Engine(model, base, setup.chat.tokenizer, budget, ranks)
+    budget.check(engine.planner)
+    release_memory()  # the probe's, before the optimizer takes its own
+    optimizer = Optimizer(dict(model.named_parameters()), config.train.optimizer, config.train.weight_decay)
+    engine.record_graphs(setup.objective, optimizer.gradient)
+    say(opening_summary(setup, engine))
+    return adapted, Loop(setup, engine, optimizer)
 
 
-def _resume(loop: Loop, folder: Folder, layout: list[str]) -> None:
-    is_reader, plan = processes().is_main_process and folder.info, loop.stepper.plan
-    if saved := broadcast_object_list([load_checkpoint(folder.checkpoints, layout) if is_reader else None])[0]:
+def _resume(loop: Loop, directory: RunDirectory) -> None:
+    ranks, planner = loop.engine.ranks, loop.engine.planner
+    is_reader = ranks.is_main and directory.info
+    if saved := ranks.from_main(load_checkpoint(directory.checkpoints, loop.optimizer.layout) if is_reader else None):
         loop.progress, tensors = saved
         loop.optimizer.restore(tensors)
         loop.best = tensors.get("best")
-        if abs(loop.progress.budget - plan.budget) < 0.03 * plan.budget:  # the same memory, measured again
-            plan.set_budget(loop.progress.budget)
+        if abs(loop.progress.budget - planner.room) < 0.03 * planner.room:  # the same memory, measured again
+            planner.set_room(loop.progress.budget)
         say(f"Resuming after step {loop.progress.step:,}.")
 
 
-def _save_checkpoint(loop: Loop, folder: Folder, layout: list[str], tracker: Tracker) -> None:
-    loop.progress.budget = loop.stepper.plan.budget
+def _save_checkpoint(loop: Loop, directory: RunDirectory, tracker: Tracker) -> None:
+    loop.progress.budget = loop.engine.planner.room
     tracker.flush()
     tensors = loop.optimizer.state() | ({} if loop.best is None else {"best": loop.best})
-    save_checkpoint(folder.checkpoints, loop.progress, tensors, layout)
+    save_checkpoint(directory.checkpoints, loop.progress, tensors, loop.optimizer.layout)
 
 
-def _save_adapter(loop: Loop, folder: Folder, adapted: PeftModel) -> None:
-    job, step = loop.job, loop.progress.step
+def _save_adapter(loop: Loop, directory: RunDirectory, adapted: PeftModel) -> None:
+    setup, step = loop.setup, loop.progress.step
     if loop.best is not None:
         step = loop.progress.best_step
         loop.optimizer.weights.data.copy_(loop.best)
         say(f"Keeping the adapter of step {step:,}, with the lowest validation loss: {loop.progress.best_loss:.4f}.")
     usage = "This is a PEFT adapter. Load the base in that precision, then call `PeftModel.from_pretrained`."
-    with atomic.staged(folder.adapter) as stage:
+    with atomic.staged(directory.adapter) as stage:
         save_adapter(adapted, stage)
-        record = Record.of(job.base, job.config.data, step)
-        record.write(stage, job.chat, job.base.repo.json("generation_config.json"), "peft", usage)
-        atomic.remove(folder.adapter)  # an earlier sitting's; the checkpoint can always make it again
+        provenance = Provenance.of(setup.base, setup.config.data, step)
+        provenance.write(stage, setup.chat, setup.base.repo.json("generation_config.json"), "peft", usage)
+        atomic.remove(directory.adapter)  # an earlier sitting's; the checkpoint can always make it again

@@ -1,0 +1,1 @@
+"""LoRA adapters: which layers get one, and how they are made, loaded, applied and merged."""

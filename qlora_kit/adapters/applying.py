@@ -1,0 +1,42 @@
+"""What PEFT's layers hold, in the terms of our kernels."""
+
+from dataclasses import replace
+
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import nn
+
+from qlora_kit.kernels.linear import Dropout, Factors, Projection
+from qlora_kit.weights.quantized import frozen_projection, is_linear
+
+
+def is_plain_lora(layer: LoraLayer) -> bool:
+    """Whether its term is s B A and no more."""
+    return not (layer.lora_variant or layer.lora_bias.get("default") or hasattr(layer, "parameter_name"))
+
+
+def is_projection(module: nn.Module) -> bool:
+    """Whether our kernel computes it: a linear layer, with plain LoRA or without an adapter."""
+    if isinstance(module, LoraLayer):
+        return is_plain_lora(module) and is_linear(module.base_layer)
+    return is_linear(module)
+
+
+def factors_of(layer: LoraLayer) -> Factors:
+    """For the frozen weight as [out, in]; an embedding's is [tokens, width]."""
+    scale = layer.scaling["default"]
+    if "default" in layer.lora_embedding_A:
+        return Factors(layer.lora_embedding_B["default"].T, layer.lora_embedding_A["default"].T, scale)
+    return Factors(layer.lora_A["default"].weight, layer.lora_B["default"].weight, scale)
+
+
+def projection_of(module: nn.Module, keys: torch.Generator) -> Projection:
+    """`keys` draws what makes this layer's dropout masks differ from the others'."""
+    frozen = frozen_projection(getattr(module, "base_layer", module))
+    if not isinstance(module, LoraLayer) or module.disable_adapters:
+        return frozen
+    factors, dropout = factors_of(module), None
+    if rate := getattr(module.lora_dropout["default"], "p", 0):
+        column_keys = torch.randint(-(2**31), 2**31, factors.a.shape[1:], generator=keys, dtype=torch.int32) | 1
+        dropout = Dropout(rate, column_keys.to(factors.a.device))
+    return replace(frozen, factors=factors, dropout=dropout)

@@ -1,0 +1,212 @@
+"""The engine: give it examples, and it picks the path, makes the packs, and starts again if memory runs out."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from functools import cached_property, partial
+from itertools import zip_longest
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from qlora_kit.backend import is_out_of_memory, release_memory
+from qlora_kit.console import progress, say, size
+from qlora_kit.engine import generation, graphs
+from qlora_kit.engine.memory.budget import Budget, TrainingBudget
+from qlora_kit.engine.memory.planner import Planner
+from qlora_kit.engine.memory.recomputation import Recomputation
+from qlora_kit.engine.objective import Objective
+from qlora_kit.engine.paths import Path, Scores
+from qlora_kit.engine.probe import Choice, choose_path
+from qlora_kit.errors import UserError
+from qlora_kit.kernels.trial import falling_back
+from qlora_kit.packing import Example, Group, Pack, Size, build_pack, divide, each_alone
+from qlora_kit.ranks import Ranks
+from qlora_kit.weights.base import Base
+
+T = TypeVar("T")
+Compute = Callable[[Pack, np.ndarray, Recomputation], Tensor]  # an objective's figures, from a pack and its terms
+
+MOST_PROMPTS = 32  # in a batch
+
+
+class Engine:
+    def __init__(self, model: nn.Module, base: Base, tokenizer: Any, budget: Budget, ranks: Ranks | None = None):
+        self.model, self.base, self.tokenizer, self.budget = model, base, tokenizer, budget
+        self.backend, self.ranks = base.backend, ranks or Ranks()
+        self.graphs: list[graphs.Recording] = []  # smallest first
+
+    @cached_property
+    def paths(self) -> Choice:
+        """Chosen at first use, which a chat never makes."""
+        choice = choose_path(self.model, self.base, self.tokenizer, self.budget)
+        if self.ranks.in_lockstep:  # processes on different paths would gather weights in different orders
+            differ = len(set(map(tuple, self.ranks.gather(choice.rejected)))) > 1
+            if differ or self.budget.longest > choice.fast.longest:
+                choice.fast = choice.stock
+        return choice
+
+    @cached_property
+    def planner(self) -> Planner:
+        fast = self.paths.fast
+        costliest = self.paths.stock if self.budget.longest > fast.longest else fast
+        planner = self.budget.planner(costliest.footprint(), fast.longest)
+        planner.set_room(min(self.ranks.gather(planner.room)))
+        return planner
+
+    def path_for(self, pack: Pack) -> Path:
+        longest = max(len(example.ids) for example in pack.examples)
+        return self.paths.fast if longest <= self.paths.fast.longest else self.paths.stock
+
+    # Scoring
+
+    def score(self, examples: Sequence[Example]) -> list[Scores]:
+        return self.map("Scoring", examples, lambda pack, recomputation: self.path_for(pack).score(pack, recomputation))
+
+    def map(self, what: str, examples: Sequence[Example], compute: Callable[[Pack, Recomputation], list[T]]) -> list[T]:
+        """A result for each example, from a function that gives one for each example of a pack."""
+        results: dict[int, T] = {}
+        with progress(what, "examples", total=len(examples)) as bar:
+            while waiting := [index for index in range(len(examples)) if index not in results]:
+                for places, pack in self.planner.packs(each_alone(examples[index] for index in waiting)):
+                    done = self._attempt(pack, len(places), partial(compute, pack))
+                    if done is None:
+                        break
+                    results.update(zip((waiting[place] for place in places), done, strict=True))
+                    bar.update(len(done))
+        return [results[index] for index in range(len(examples))]
+
+    def add_up(self, groups: Sequence[Group], objective: Objective) -> Tensor:
+        """The objective's figures without gradients, summed over the groups and not yet divided by their count."""
+
+        def compute(pack: Pack, terms: np.ndarray, recomputation: Recomputation) -> Tensor:
+            sums = [logprobs.sum(dtype=float) for logprobs, _ in self.path_for(pack).score(pack, recomputation)]
+            return objective.add_up(torch.tensor(sums), torch.tensor(terms, dtype=torch.float64)).to(
+                self.backend.device
+            )
+
+        return self._over_all_ranks(groups, objective, compute, start=lambda: None)
+
+    # Training
+
+    def backward(self, groups: Sequence[Group], objective: Objective, gradient: Tensor, scale: float = 1) -> Tensor:
+        """Leave `scale` times the step's gradient in `gradient`, of which the adapters' `grad` are views.
+
+        Returns the objective's figures, still on the device.
+        """
+        count, dropout = objective.count(groups), not self.planner.share
+
+        def compute(pack: Pack, terms: np.ndarray, recomputation: Recomputation) -> Tensor:
+            path, graph = self.path_for(pack), None
+            if path.can_record and not recomputation.layers:
+                graph = next((graph for graph in self.graphs if graph.holds(pack)), None)
+            work = path.work(pack, recomputation, dropout, graph.size if graph else None)
+            inputs = path.upload(path.arrays_for_loss(work, terms, scale / count))
+            return graph.replay(inputs) if graph else path.backward(work, objective, inputs)
+
+        totals = self._over_all_ranks(groups, objective, compute, start=gradient.zero_)
+        self.ranks.add_up(gradient)
+        return totals / count
+
+    def record_graphs(self, objective: Objective, gradient: Tensor) -> None:
+        """For the steps of the budget's run. `backward` must then be given the same objective and gradient."""
+        assert isinstance(self.budget, TrainingBudget)
+        path, planner = self.paths.fast, self.planner
+        if not path.can_record or not (sizes := self.budget.graph_sizes(planner)):
+            return
+
+        def pass_over(size: Size, groups: list[Group], pack: Pack) -> graphs.Pass:
+            work = path.work(pack, Recomputation(), not planner.share, size)
+            inputs = path.upload(path.arrays_for_loss(work, _terms(groups, objective), 1))
+            return graphs.Pass(inputs, partial(path.backward, work, objective))
+
+        with falling_back("CUDA graphs"):
+            passes = ((size, pass_over(size, *a), pass_over(size, *b)) for size, (a, b, *_) in sizes.items())
+            self.graphs = graphs.record(passes, gradient, self.base.dtype)
+            planner.set_room(planner.room - planner.footprint.of_graphs(sizes))
+        release_memory()
+
+    def _over_all_ranks(
+        self, groups: Sequence[Group], objective: Objective, compute: Compute, start: Callable[[], Any]
+    ) -> Tensor:
+        """If memory runs out, this process does its share again from the `start`, in smaller packs."""
+        while True:
+            start()
+            total = torch.zeros(len(objective.figures), device=self.backend.device)
+            for attempt in self._passes(groups, objective, compute):
+                if (figures := attempt()) is None:
+                    break
+                total += figures
+            else:
+                return self.ranks.add_up(total)
+
+    def _passes(
+        self, groups: Sequence[Group], objective: Objective, compute: Compute
+    ) -> Iterator[Callable[[], Tensor | None]]:
+        def packs_of(indices: list[int]) -> Iterator[tuple[Pack, np.ndarray, int]]:
+            share = [groups[index] for index in indices]
+            for places, pack in self.planner.packs(share):
+                yield pack, _terms([share[place] for place in places], objective), len(places)
+
+        shares = divide(groups, self.ranks.count, self.planner.share)
+        if not self.ranks.in_lockstep:
+            for pack, terms, count in packs_of(shares[self.ranks.index]):
+                yield partial(self._attempt, pack, count, partial(compute, pack, terms))
+            return
+        shortest = min(groups, key=lambda group: group.longest)
+        idle = build_pack(shortest.examples, share=False), 0 * objective.terms(shortest), 1
+        for turn in zip_longest(*map(packs_of, shares), fillvalue=idle):
+            pack, terms, _ = turn[self.ranks.index]
+            yield partial(compute, pack, terms, max(self.planner.recomputation(each.size) for each, _, _ in turn))
+
+    def _attempt(self, pack: Pack, groups: int, compute: Callable[[Recomputation], T]) -> T | None:
+        """None if memory ran out. The planner's room is then below what the pack was thought to need, for good."""
+        planner = self.planner
+        recomputation, needed = planner.recomputation(pack.size), planner.needs(pack.size)
+        planner.most_needed = max(planner.most_needed, needed)
+        try:
+            return compute(recomputation)
+        except (RuntimeError, MemoryError) as error:
+            if not is_out_of_memory(error):
+                raise
+        release_memory()  # only here has the traceback let go of the pass's tensors
+        if recomputation.is_lean and groups == 1:
+            raise UserError(
+                f"Out of memory on one example of {pack.size.longest + 1:,} tokens, with every saving in use. "
+                "Free the device's memory, or lower data.max_length."
+            )
+        planner.set_room(int(0.8 * min(planner.room, needed)))
+        say(f"Out of memory on a pack of {len(pack):,} tokens. Going on with {size(planner.room)} for activations.")
+        return None
+
+    # Generating
+
+    def ready_to_generate(self) -> AbstractContextManager[None]:
+        """Around many calls of `generate`, so that what speeds them up is done once."""
+        return generation.decompressed(self.model, self.budget)
+
+    def generate(
+        self, prompts: Sequence[list[int]], lengths: Sequence[int], stop_ids: list[int], **options: Any
+    ) -> list[list[int]]:
+        """Each prompt's answer, of at most its length. Prompts of like length go together."""
+        together, share = 1, False
+        if len(prompts) > 1 and self.paths.fast.can_pad:
+            longest = max(len(prompt) + length for prompt, length in zip(prompts, lengths, strict=True))
+            together = int(np.clip(self.planner.longest // (8 * longest), 1, MOST_PROMPTS))  # a cache for every layer
+            share = self.paths.fast.can_share_prompts
+        order = sorted(range(len(prompts)), key=lambda index: (lengths[index] // 16, len(prompts[index])))
+        batches = [order[start : start + together] for start in range(0, len(order), together)]
+        answers: list[list[int]] = [[] for _ in prompts]
+        with self.ready_to_generate():
+            for batch in progress("Generating", "batches", batches) if len(batches) > 1 else batches:
+                left_in_window = self.base.context - max(len(prompts[index]) for index in batch)
+                room = max(1, min(left_in_window, max(lengths[index] for index in batch)))
+                written = generation.generate(self.model, [prompts[i] for i in batch], stop_ids, room, share, **options)
+                for index, ids in zip(batch, written, strict=True):
+                    answers[index] = ids[: lengths[index]]
+        return answers
+
+
+def _terms(groups: Sequence[Group], objective: Objective) -> np.ndarray:
+    return np.concatenate([objective.terms(group) for group in groups])

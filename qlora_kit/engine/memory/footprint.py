@@ -1,0 +1,150 @@
+"""The memory that one forward and backward pass takes, beyond the weights."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from qlora_kit.backend import Backend
+from qlora_kit.engine.anatomy import Anatomy
+from qlora_kit.engine.memory.measuring import LayerCost, layer_costs
+from qlora_kit.engine.memory.recomputation import Recomputation
+from qlora_kit.kernels.attention import Heads, fused_kernels
+from qlora_kit.kernels.head import chunk_rows
+from qlora_kit.kernels.varlen import Flash
+from qlora_kit.packing import Size
+from qlora_kit.weights.base import Base
+
+FLOAT = 4  # bytes
+BLOCK = 128  # rows, to which the fused attention kernels round each example's scratch space
+
+
+class Scratch(NamedTuple):
+    """What an attention kernel needs in its backward pass, in bytes."""
+
+    row: int = 0  # for each row
+    token: int = 0  # for each token, as if nothing were shared
+    example: int = 0
+    padded_token: int = 0  # as if each example were as long as the longest
+    key: int = 0  # for each token of the longest example
+
+    @staticmethod
+    def of(heads: Heads) -> "Scratch":
+        queries, keys_and_values = heads.queries * heads.width, heads.keys * (heads.width + heads.value_width)
+        kernels, itemsize = fused_kernels(heads), heads.dtype.itemsize
+        if not kernels:
+            score_matrices = 3 if heads.has_cap else 2  # the weights, their gradient, and the cap's slope
+            scores = score_matrices * FLOAT * heads.queries * heads.backend.tile_rows
+            # Keys and values stand in float32 with their gradients, once for the pack and once for the tile.
+            return Scratch(row=2 * FLOAT * keys_and_values, key=scores + 2 * FLOAT * keys_and_values)
+        gathered = 2 * itemsize * keys_and_values + FLOAT * keys_and_values // 2  # with gradients, one in float32
+        for_each_query_head = itemsize * heads.queries * (heads.width + heads.value_width)
+        query_sums = FLOAT * queries
+        if isinstance(kernels[0], Flash):
+            return Scratch(row=query_sums, token=gathered + for_each_query_head, example=BLOCK * query_sums)
+        row_sums = 3 * FLOAT * queries  # the output, its gradient and their product
+        return Scratch(row_sums, gathered + 2 * for_each_query_head, BLOCK * query_sums, padded_token=query_sums)
+
+    def bytes(self, size: Size) -> np.ndarray:
+        by_example = size.examples * (self.example + size.longest * self.padded_token)
+        return size.rows * self.row + size.tokens * self.token + by_example + size.longest * self.key
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """Sizes are in bytes for one row, but for `fixed`."""
+
+    backend: Backend
+    layers: tuple[LayerCost, ...]
+    scratch: Scratch
+    hidden: int  # a layer's input
+    arguments: int  # what the model makes for its layers, such as the embeddings and RoPE's angles
+    chunk_rows: int  # of the head
+    lean_chunk_rows: int
+    logits: int  # in a chunk of the head
+    all_logits: int  # on the stock path, which has them for every row at once
+    fixed: int  # the largest weight that is decompressed
+
+    @staticmethod
+    def of_packed_path(base: Base, anatomy: Anatomy) -> "Footprint":
+        itemsize = base.dtype.itemsize
+        is_copied_whole = not base.backend.cache_elements and itemsize < FLOAT
+        logit = itemsize + FLOAT + itemsize if is_copied_whole else itemsize  # with its float32 copy and its slope
+        scratch = Scratch(*np.max([Scratch(), *map(Scratch.of, anatomy.heads)], axis=0).tolist())
+        return Footprint._of(base, anatomy, scratch, logit, 0)
+
+    @staticmethod
+    def of_stock_path(base: Base) -> "Footprint":
+        itemsize = base.dtype.itemsize
+        # A chunk's logits, log-probabilities and their gradients; all logits, their gradient and a chunk's part of it.
+        return Footprint._of(base, None, Scratch(), 3 * FLOAT, 3 * itemsize)
+
+    @staticmethod
+    def _of(base: Base, anatomy: Anatomy | None, scratch: Scratch, logit: int, whole_logit: int) -> "Footprint":
+        (layers, arguments), itemsize = layer_costs(base, anatomy), base.dtype.itemsize
+        vocabulary, width = base.skeleton.get_output_embeddings().weight.shape
+        largest = max(module.weight.numel() for module in base.linears.values())
+        is_decoded = base.format.companions and not base.to_4bit  # by a library that makes two float32 copies
+        return Footprint(
+            backend=base.backend,
+            layers=tuple(layers),
+            scratch=scratch,
+            hidden=itemsize * width,
+            arguments=arguments,
+            chunk_rows=chunk_rows(vocabulary, base.backend, lean=not anatomy),
+            lean_chunk_rows=chunk_rows(vocabulary, base.backend, lean=True),
+            logits=vocabulary * logit,
+            all_logits=vocabulary * whole_logit,
+            fixed=largest * (itemsize + 2 * FLOAT if is_decoded else itemsize),
+        )
+
+    def without_gradients(self) -> "Footprint":
+        """One layer's tensors are freed before the next one runs."""
+        return replace(self, layers=(self._costliest,))
+
+    def bytes(self, size: Size, recomputation: Recomputation) -> int:
+        rows, costliest = size.rows, self._costliest
+        kept = self._kept[recomputation.layers]
+        chunk = min(size.scored, self.lean_chunk_rows if recomputation.is_lean else self.chunk_rows)
+        # The scored states, their slopes and their gradient in float32.
+        in_head = rows * kept + size.scored * (self.all_logits + 4 * self.hidden) + chunk * self.logits
+        if recomputation.is_lean:
+            slice_rows = -(-rows // recomputation.slices)
+            in_layer = min(rows * costliest.peak, rows * costliest.peak_without_mlp + slice_rows * costliest.peak)
+        else:
+            in_layer = rows * (self._kept_before_last(recomputation) + costliest.peak)
+        in_attention = rows * self.held_in_attention(recomputation) + self.attention_space(size)
+        return max(rows * self._held_throughout(recomputation) + max(in_head, in_layer + self.fixed), int(in_attention))
+
+    def of_graphs(self, sizes: Iterable[Size]) -> int:
+        """CUDA graphs keep their memory to themselves, and share it with each other."""
+        return max((self.bytes(size, Recomputation()) for size in sizes), default=0)
+
+    def held_in_attention(self, recomputation: Recomputation) -> int:
+        """For each row, during the backward pass of the last layer's attention."""
+        return (
+            self._held_throughout(recomputation) + self._kept_before_last(recomputation) + self._costliest.in_attention
+        )
+
+    def attention_space(self, size: Size) -> np.ndarray:
+        """What that takes besides."""
+        return self.scratch.bytes(size)
+
+    def _held_throughout(self, recomputation: Recomputation) -> int:
+        """The last layer's output, and the inputs of the layers that are recomputed, unless they wait on the host."""
+        is_offloaded = recomputation.is_lean and self.backend.has_own_memory
+        return self.arguments + self.hidden * (2 if is_offloaded else 1 + recomputation.layers)
+
+    def _kept_before_last(self, recomputation: Recomputation) -> int:
+        return max(0, self._kept[recomputation.layers] - self.layers[-1].kept)
+
+    @cached_property
+    def _kept(self) -> list[int]:
+        """By the other layers, for each number of first layers that are recomputed."""
+        return [sum(layer.kept for layer in self.layers[first:]) for first in range(len(self.layers) + 1)]
+
+    @cached_property
+    def _costliest(self) -> LayerCost:
+        return LayerCost(*np.max([list(vars(layer).values()) for layer in self.layers], axis=0).tolist())

@@ -1,0 +1,104 @@
+"""transformers' layers around our attention, linear layers and head. It has no code for any one family."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from peft.utils.other import TrainableTokensWrapper
+from torch import Tensor, nn
+
+from qlora_kit.adapters.token_rows import TokenRows
+from qlora_kit.engine.anatomy import Anatomy
+from qlora_kit.engine.memory.footprint import Footprint
+from qlora_kit.engine.paths import Arrays, Inputs, Path, Work
+from qlora_kit.engine.shortcuts import Shared
+from qlora_kit.engine.wiring import Wiring
+from qlora_kit.kernels.attention import ForestAttention, fused_kernels
+from qlora_kit.kernels.elementwise import Kernels
+from qlora_kit.kernels.head import FrozenHead, Head
+from qlora_kit.kernels.varlen import run_arrays
+from qlora_kit.packing import Pack
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.quantized import frozen_projection, is_linear
+
+ALIGN = 16  # rows of a pack. A CPU's bfloat16 products lose a tenth of their speed on other counts.
+FEW_SCORED = 0.9  # of a pack's rows, below which it pays to leave the others out of the last MLP
+
+
+class PackedPath(Path):
+    can_pad = True
+
+    def __init__(self, model: nn.Module, base: Base, anatomy: Anatomy, compiled: bool = False):
+        super().__init__(model, base)
+        self.name = "compiled packed" if compiled else "packed"
+        self.anatomy, self.wiring, self.kernels = anatomy, Wiring(model, anatomy), Kernels(compiled)
+        self.head = _head_of(model, self.kernels)
+        self.longest = _rope_limit(base.text_config)
+        self.can_record = can_record(base, anatomy)
+        self.can_share_prompts = bool(anatomy.heads) and not any(heads.has_window for heads in anatomy.heads)
+
+    def footprint(self) -> Footprint:
+        return Footprint.of_packed_path(self.base, self.anatomy)
+
+    def _rows(self, pack: Pack) -> int:
+        return len(pack) + -len(pack) % ALIGN
+
+    def _arrays(self, work: Work) -> Arrays:
+        pack = work.pack
+        arrays = {"tokens": pack.tokens, "positions": pack.positions, "rows": pack.rows} | run_arrays(pack, work.size)
+        if work.dropout:
+            arrays["row keys"] = _row_keys(pack)
+        if len(pack.rows) < FEW_SCORED * len(pack):
+            arrays["places"] = np.zeros(len(pack), np.int64)
+            arrays["places"][pack.rows] = np.arange(len(pack.rows))
+        return arrays
+
+    @contextmanager
+    def _running(self, work: Work, inputs: Inputs) -> Iterator[Tensor]:
+        attend = ForestAttention(work.pack, inputs, work.graph_size)
+        scored = (inputs["rows"], inputs["places"]) if "places" in inputs else None
+        shared = Shared(attend, self.kernels, work.recomputation, inputs.get("row keys"), scored)
+        decoder, tokens, positions = self.model.get_decoder(), inputs["tokens"][None], inputs["positions"][None]
+        with self.wiring.installed(shared), self._recomputing(work.recomputation):
+            yield decoder(input_ids=tokens, position_ids=positions, use_cache=False)[0].squeeze(0)[inputs["rows"]]
+
+
+def can_record(base: Base, anatomy: Anatomy) -> bool:
+    """Tiles fit only their own pack. Experts, and RoPE that depends on the length, read values back."""
+    is_fused = bool(anatomy.heads) and all(map(fused_kernels, anatomy.heads))
+    return is_fused and not base.has_experts and _rope_limit(base.text_config) == np.inf
+
+
+def _head_of(model: nn.Module, kernels: Kernels) -> Head:
+    """The model's head, with what its own `forward` does to the logits. The probe catches any other shaping."""
+    config, module = model.config.get_text_config(), model.get_output_embeddings()
+    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
+    settings = module, config.vocab_size, kernels, scale, getattr(config, "final_logit_softcapping", None)
+    linear = module.token_adapter.base_layer if isinstance(module, TrainableTokensWrapper) else module
+    if not is_linear(linear) or any(parameter.requires_grad for parameter in linear.parameters()):
+        return Head(*settings)
+    head = FrozenHead(*settings, frozen=frozen_projection(linear))
+    if trained := TokenRows.of(module):
+        head.trained_ids, head.trained_rows = trained.ids, trained.rows
+    return head
+
+
+def _row_keys(pack: Pack) -> np.ndarray:
+    """For dropout: a random odd number for each token, from its example's seed and its position."""
+    mixed = (pack.seeds << 32 | pack.positions).view(np.uint64)
+    for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
+        mixed = (mixed ^ mixed >> np.uint64(32)) * np.uint64(multiplier)
+    return (mixed >> np.uint64(32)).astype(np.uint32).view(np.int32) | 1
+
+
+def _rope_limit(config: Any) -> float:
+    """Past this length some RoPE kinds change their frequencies, for the whole sequence and so for the whole pack."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    limits = [np.inf]
+    for settings in [rope, *(value for value in rope.values() if isinstance(value, dict))]:
+        if settings.get("rope_type") == "longrope":
+            limits.append(settings["original_max_position_embeddings"])
+        elif settings.get("rope_type") == "dynamic":
+            limits.append(config.max_position_embeddings)
+    return min(limits)

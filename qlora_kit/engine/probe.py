@@ -1,0 +1,224 @@
+"""Which path to use: the fastest one that gives the stock model's answers, here, on this device.
+
+Two short examples that share a prefix go through both, forward and backward, and each adapter matrix must get the same
+gradient. In the pack, a third example lies before them and counts for nothing: if any gradient reaches it, the model
+carries state from one example to the next.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from peft.tuners.lora import LoraLayer
+from torch import Tensor, nn
+
+from qlora_kit.adapters.applying import factors_of
+from qlora_kit.console import say
+from qlora_kit.engine.anatomy import anatomy_of
+from qlora_kit.engine.memory.budget import Budget
+from qlora_kit.engine.memory.recomputation import Recomputation
+from qlora_kit.engine.packed import PackedPath
+from qlora_kit.engine.paths import Path
+from qlora_kit.engine.stock import StockPath
+from qlora_kit.errors import UserError
+from qlora_kit.kernels.attention import without_cudnn
+from qlora_kit.kernels.trial import Disagreement, falling_back
+from qlora_kit.packing import Example, build_pack
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.quantized import dense_weight, is_linear
+
+# Natural text keeps rounding errors at their usual size.
+TEXT = (
+    "The old bridge over the river was closed for a week, so we took the ferry to the market instead. It left at six, "
+    "and the crossing was calm. On the other side we bought bread, cheese and a basket of plums, and then sat on the "
+    "harbour wall to watch the fishing boats come in. By noon the wind had turned, and everyone was glad to go home."
+)
+LENGTH, SHARED, UNLEARNED, SHORT_WINDOW = 24, 9, 3, 4  # tokens
+ADAPTER_SHARE = 0.05  # the size of a made-up adapter's BA, beside its layer's weights
+
+
+# Of the relative error in any one matrix's gradient, and a fifth of it for the log-probabilities. In bfloat16, two
+# right implementations differ by 5% for a typical matrix of SmolLM2. With experts it is twice that, since rounding
+# sends some tokens to other ones.
+TOLERANCE = {torch.float32: 2e-3, torch.float16: 0.1, torch.bfloat16: 0.25}
+ATTEMPTS = 3
+
+
+class Outcome(NamedTuple):
+    logprobs: np.ndarray
+    gradients: dict[str, Tensor]
+
+
+@dataclass
+class Choice:
+    fast: Path  # which is the stock path if no other is right
+    stock: Path
+    rejected: list[str] = field(default_factory=list)  # why each faster path is not in use
+
+    def __str__(self) -> str:
+        return "; not ".join([self.fast.name, *self.rejected])
+
+
+def choose_path(model: nn.Module, base: Base, tokenizer: Any, budget: Budget) -> Choice:
+    stock, anatomy = StockPath(model, base), anatomy_of(base)
+    choice = Choice(stock, stock)
+    candidates = {"packed": anatomy.without_shortcuts()}
+    if anatomy != candidates["packed"]:
+        candidates = {"with shortcuts": anatomy} | candidates
+    if budget.repays_compiling:
+        say("Compiling kernels. Later runs find them in the cache.")
+    with _made_up_adapters(model, budget.needs_gradients) as adapters:
+        probe = _Probe(model, base, np.array(tokenizer(TEXT).input_ids, np.int32), adapters)
+        for name, parts in candidates.items():
+            with falling_back(name, choice.rejected.append):
+                path = PackedPath(model, base, parts, budget.repays_compiling)
+                choice.rejected += probe.admit(path)
+                choice.fast = path
+                if budget.repays_compiling:  # so that validation finds its kernels compiled too
+                    path.score(build_pack(probe.examples(0)), Recomputation())
+                return choice
+    return Choice(stock, stock, choice.rejected[-1:])
+
+
+class _Probe:
+    def __init__(self, model: nn.Module, base: Base, text: np.ndarray, adapters: dict[str, Tensor]):
+        self.model, self.base, self.text, self.adapters = model, base, text, adapters
+        self.tolerance = TOLERANCE[base.dtype] * (2 if base.has_experts else 1)
+
+    def admit(self, path: Path) -> list[str]:
+        """Raises if the path is wrong. If it is right only for short examples, limits it to those, and says why."""
+        window = getattr(self.base.text_config, "sliding_window", None)
+        try:
+            with _window_shortened(self.model, window):
+                self._check(path)
+        except Disagreement as error:
+            if not window:
+                raise
+            self._check(path)  # it may be that the model has its window only in a mask, which we skip
+            path.longest, path.can_share_prompts = min(path.longest, window), False
+            return [f"packed past its window of {window:,} tokens: {error}"]
+        return []
+
+    def _check(self, path: Path) -> None:
+        """On one text, rounding can upset a few matrices by chance. A fault upsets the same ones on every text."""
+        suspects: dict[str, float] = {}
+        for attempt in range(ATTEMPTS):
+            examples = self.examples(attempt)
+            expected = self._stock_outcome(examples)
+            found = self._differences(self._outcome(path, examples), expected)
+            suspects = {what: error for what, error in found.items() if attempt == 0 or what in suspects}
+            if not suspects:
+                return
+        what, error = next(iter(suspects.items()))
+        raise Disagreement(f"{what} differs by {error:.1%}")
+
+    def examples(self, attempt: int) -> list[Example]:
+        """Two of one length, from another part of the text for each attempt."""
+        tokens = np.resize(np.roll(self.text, -attempt * LENGTH), 2 * LENGTH)
+        first = tokens[:LENGTH]
+        second = np.concatenate([first[:SHARED], tokens[LENGTH + SHARED :]])
+        return [Example(ids, np.arange(LENGTH) >= UNLEARNED) for ids in (first, second)]
+
+    def _stock_outcome(self, examples: list[Example]) -> Outcome:
+        self._take_gradients()
+        ids = self.base.backend.upload(np.stack([example.ids for example in examples])).long()
+        inputs, targets = ids[:, :-1], ids[:, UNLEARNED:]
+        with torch.set_grad_enabled(bool(self.adapters)), without_cudnn():
+            logits = self.model(inputs, use_cache=False).logits[:, UNLEARNED - 1 :]  # a row predicts the next token
+            logprobs = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
+            if self.adapters:
+                logprobs.sum().backward()
+        outcome = Outcome(logprobs.detach().cpu().numpy(), self._take_gradients())
+        if self.base.dtype == torch.float16 and not np.isfinite(outcome.logprobs).all():
+            raise UserError("This model overflows in float16. Set quantization.compute_dtype, or --dtype, to float32.")
+        return outcome
+
+    def _outcome(self, path: Path, examples: list[Example]) -> Outcome:
+        self._take_gradients()
+        decoy = Example(np.array([0, 0, *self.text[2:4]], np.int32), np.arange(4) > 0)  # its zeros put it first
+        pack = build_pack([decoy, *examples])
+        pairs_of_decoy, *pairs_of_examples = pack.per_example(np.arange(len(pack.rows)))
+        pairs = np.concatenate(pairs_of_examples)
+        times_learned = path.backend.upload(np.bincount(pairs, minlength=len(pack.rows)).astype(np.float32))
+        work = path.work(pack, Recomputation())
+        with (
+            _embedding_gradient(self.model) as reached,
+            path.logprobs(work, path.upload(path.arrays(work))) as logprobs,
+        ):
+            logprobs.backward(times_learned)
+        last_row_of_decoy = pack.rows[pairs_of_decoy[-1]]
+        if reached()[last_row_of_decoy]:
+            raise NotImplementedError("it carries state from one example to the next")
+        return Outcome(logprobs.detach().cpu().numpy()[pairs], self._take_gradients())
+
+    def _differences(self, got: Outcome, expected: Outcome) -> dict[str, float]:
+        """The relative error of each thing that is off by more than the tolerance."""
+        found = {}
+        error, size = np.linalg.norm(got.logprobs - expected.logprobs), np.linalg.norm(expected.logprobs)
+        if not error <= self.tolerance / 5 * size:
+            found["its output"] = float(error / size)
+        if self.adapters:
+            norms = [
+                torch.stack([(got.gradients[name] - g).norm(), g.norm()]) for name, g in expected.gradients.items()
+            ]
+            errors, sizes = torch.stack(norms).cpu().numpy().T
+            sizes = np.maximum(sizes, 0.05 * np.median(sizes))  # a gradient that is nearly zero is mostly rounding
+            for name, error, size in zip(self.adapters, errors, sizes, strict=True):
+                if not error <= self.tolerance * size:
+                    found[f"the gradient of {name.removesuffix('.default.weight')}"] = float(error / size)
+        return found
+
+    def _take_gradients(self) -> dict[str, Tensor]:
+        gradients = {name: torch.zeros_like(p) if p.grad is None else p.grad for name, p in self.adapters.items()}
+        for parameter in self.adapters.values():
+            parameter.grad = None
+        return gradients
+
+
+@contextmanager
+def _embedding_gradient(model: nn.Module) -> Iterator[Callable[[], np.ndarray]]:
+    """Gives a function that tells, for each row, whether a gradient has reached its embedding."""
+    taps = []
+
+    def tap(module: nn.Module, inputs: object, output: Tensor) -> Tensor:
+        taps.append(torch.zeros_like(output, requires_grad=True))
+        return output + taps[-1]
+
+    with model.get_input_embeddings().register_forward_hook(tap):
+        yield lambda: taps[0].grad.ne(0).any(-1).flatten().cpu().numpy()
+
+
+@contextmanager
+def _window_shortened(model: nn.Module, window: int | None) -> Iterator[None]:
+    """A real window is far longer than the probe's examples. The config has it, and some layers keep a copy."""
+    holders: list[Any] = [model.config.get_text_config(), *model.modules()]
+    with ExitStack() as stack:
+        for holder in holders:
+            if window and vars(holder).get("sliding_window") == window:
+                stack.callback(setattr, holder, "sliding_window", window)
+                holder.sliding_window = min(window, SHORT_WINDOW)
+        yield
+
+
+@contextmanager
+def _made_up_adapters(model: nn.Module, wanted: bool) -> Iterator[dict[str, Tensor]]:
+    """A new adapter's B is zero, which would hide any fault in how adapters are applied, and all of A's gradient."""
+    layers = [module for module in model.modules() if isinstance(module, LoraLayer) and "default" in module.lora_B]
+    blank = [layer for layer in layers if wanted and not layer.lora_B["default"].weight.any()]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for layer in blank:
+            factors = factors_of(layer)
+            a, b = factors.a.data, factors.b.data
+            b.copy_(torch.randn(b.shape, generator=generator))
+            size_of_term = factors.scale * a.norm() * len(b) ** 0.5  # of s B A, since B's elements have variance 1
+            size_of_weight = dense_weight(layer.base_layer, model.dtype).norm() if is_linear(layer.base_layer) else 1
+            b *= ADAPTER_SHARE * size_of_weight / size_of_term
+        yield {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad and wanted}
+    finally:
+        for layer in blank:
+            layer.lora_B["default"].weight.data.zero_()
+        model.zero_grad()

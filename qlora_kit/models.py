@@ -1,0 +1,112 @@
+"""MODEL, as the commands take it: a run folder, an adapter, a model folder or a hub id."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from peft import PeftModel
+from torch import nn
+
+from qlora_kit.adapters.attaching import load_adapter, read_config
+from qlora_kit.backend import Backend, backend_of
+from qlora_kit.config import Quantization
+from qlora_kit.data.chat import ChatFormat
+from qlora_kit.engine.engine import Engine
+from qlora_kit.engine.memory.budget import Budget
+from qlora_kit.errors import UserError
+from qlora_kit.hub import Repo, find_repo
+from qlora_kit.runs.provenance import Provenance, find_adapter
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.loading import load_model
+
+
+@dataclass(repr=False)
+class ModelSource:
+    """A model that has been found and checked, but whose weights are not loaded."""
+
+    base: Base
+    chat: ChatFormat
+    adapter: Repo | None
+    provenance: Provenance | None
+    run: Path | None
+
+    @staticmethod
+    def find(
+        name: str | os.PathLike[str],
+        backend: Backend,
+        quantization: str | None = None,
+        dtype: str | None = None,
+        trust_remote_code: bool = False,
+    ) -> "ModelSource":
+        """As it was trained or stored, unless `quantization` says otherwise. `dtype` defaults to the device's."""
+        repo, folder = find_adapter(os.fspath(name), trust_remote_code), Path(name).expanduser()
+        provenance, is_adapter = Provenance.read(repo), not repo.file("config.json")
+        origin, settings, trained_in = repo, Quantization(type="none"), None
+        if is_adapter and provenance:
+            origin = find_repo(provenance.base, provenance.revision, trust_remote_code)
+            settings, trained_in = provenance.quantization, provenance.quantization.compute_dtype
+        elif is_adapter:
+            config = read_config(repo)
+            if not config.base_model_name_or_path:
+                raise UserError(f"The adapter '{name}' doesn't name its base model in adapter_config.json.")
+            origin = find_repo(config.base_model_name_or_path, config.revision, trust_remote_code)
+        changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
+        base = Base(origin, Quantization.model_validate(settings.model_dump() | changes), backend, trained_in)
+        if is_adapter and provenance and base.fingerprint != provenance.fingerprint:
+            raise UserError(
+                f"The base model {provenance.base} has changed since '{name}' was trained on it. Restore it."
+            )
+        chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
+        run = folder if (folder / "run.json").is_file() else None
+        return ModelSource(base, chat, repo if is_adapter else None, provenance, run)
+
+    @property
+    def system(self) -> str | None:
+        """The system prompt that it was trained with."""
+        return self.provenance.system if self.provenance else None
+
+    def on_cpu(self, dtype: str) -> "ModelSource":
+        settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})
+        trained_in = self.provenance.quantization.compute_dtype if self.provenance else None
+        return replace(self, base=Base(self.base.repo, settings, backend_of("cpu"), trained_in))
+
+    def load(self, fp8_kernels: bool = False) -> "LoadedModel":
+        if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):
+            raise UserError("--fp8-kernels is for a checkpoint that is stored in FP8 and loaded as stored.")
+        if fp8_kernels and (self.base.backend.capability or (0, 0)) < (8, 9):
+            raise UserError("--fp8-kernels needs a GPU of compute capability 8.9 or more, such as an L4 or H100.")
+        model = load_model(self.base, fp8_kernels)
+        return LoadedModel(self, model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
+
+
+class LoadedModel:
+    """A model in memory. Every function that takes a model's name takes one of these too."""
+
+    def __init__(self, source: ModelSource, model: nn.Module, adapted: PeftModel | None):
+        """`model` is transformers' own, with the adapter's layers in it."""
+        self.source, self.model, self.adapted = source, model, adapted
+        self.base, self.chat = source.base, source.chat
+        self.engine = self._new_engine()
+
+    def _new_engine(self) -> Engine:
+        return Engine(self.model, self.base, self.chat.tokenizer, Budget(self.base.backend))
+
+    @contextmanager
+    def without_adapter(self) -> Iterator[None]:
+        assert self.adapted
+        tuned, self.engine = self.engine, self._new_engine()
+        try:
+            with self.adapted.disable_adapter():
+                yield
+        finally:
+            self.engine = tuned
+
+    def lend(self, wanted: Base) -> nn.Module:
+        """The weights, for a training run that would have loaded the same."""
+        have, want = ((b.repo.name, b.repo.revision, b.quantization.model_dump()) for b in (self.base, wanted))
+        if self.adapted or have != want:
+            raise UserError(f"`base` must be the config's model without an adapter: {want}. It is {have}.")
+        self.engine = self._new_engine()
+        return self.model

@@ -1,0 +1,84 @@
+"""All that the kit changes about its process. No other module sets a variable, an allocator or a logger.
+
+`prepare` runs when the package is imported, before any of its modules, and `working` is around each verb.
+"""
+
+import logging
+import os
+import platform
+import sys
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+
+from qlora_kit.console import say
+
+# A CPU's bfloat16 products keep a compiled kernel for each shape that they meet, in two caches of 1,024 entries.
+# Packs never stop bringing new shapes, so the caches are cut to what one pass needs. Both are sized at first use.
+KERNELS_KEPT, KERNEL_BYTES = 128, 600_000
+
+
+def prepare() -> None:
+    os.environ.setdefault("ONEDNN_PRIMITIVE_CACHE_CAPACITY", str(KERNELS_KEPT))
+    os.environ.setdefault("LRU_CACHE_CAPACITY", str(KERNELS_KEPT))
+    # Packs differ in size, and with fixed segments their blocks fragment a GPU's memory until a pass that should fit
+    # doesn't. WSL's drivers fail on expandable ones.
+    if "microsoft" not in platform.release().lower() and "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    sys.meta_path.insert(0, _BitsandbytesWithoutHub())
+
+
+class _BitsandbytesWithoutHub:
+    """On CPUs with AVX512-BF16, importing bitsandbytes fetches an inference kernel from the hub and runs its code.
+
+    We never call that kernel, so the package that would fetch it is hidden for the length of that import, whoever
+    starts it.
+    """
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name == "bitsandbytes" else None
+        if spec and spec.loader:
+            spec.loader.exec_module = _hidden("kernels")(spec.loader.exec_module)  # type: ignore[method-assign]
+        return spec
+
+
+@contextmanager
+def _hidden(package: str) -> Iterator[None]:
+    imported = sys.modules.get(package)
+    sys.modules[package] = None  # type: ignore[assignment]
+    try:
+        yield
+    finally:
+        del sys.modules[package]
+        if imported:
+            sys.modules[package] = imported
+
+
+@contextmanager
+def working() -> Iterator[None]:
+    """The heap keeps freed memory, and transformers is quiet.
+
+    Its load reports and bars speak of steps that the user didn't take. What matters in them is raised.
+    """
+    if "torch" not in sys.modules and sys.stderr.isatty():
+        say("Starting PyTorch.")
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "You passed `quantization_config`")
+        warnings.filterwarnings("ignore", "IProgress not found")
+        from transformers.utils import logging as their_logging
+
+        from qlora_kit.process.heap import reusing_memory
+
+        logging.getLogger("lm_eval").setLevel(logging.ERROR)
+        verbosity = their_logging.get_verbosity()
+        their_logging.set_verbosity_error()
+        hook = their_logging.set_tqdm_hook(lambda bar, args, options: bar(*args, **options | {"disable": True}))
+        try:
+            with reusing_memory():
+                yield
+        finally:
+            their_logging.set_verbosity(verbosity)
+            their_logging.set_tqdm_hook(hook)

@@ -1,0 +1,86 @@
+"""Checkpoints: `step-N/` with tensors in safetensors and the rest in JSON. docs/runs.md describes the format."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from qlora_kit import atomic
+from qlora_kit.console import say
+from qlora_kit.errors import UserError
+from qlora_kit.runs.provenance import FORMAT, check_format
+
+KEPT = 2  # so that a damaged one has another behind it
+
+
+@dataclass
+class Progress:
+    """The data order, the dropout masks and the learning rate are functions of the seed and `step`."""
+
+    step: int = 0
+    elapsed: float = 0
+    loss_scale: float = 1
+    steps_at_scale: int = 0
+    best_loss: float | None = None
+    best_step: int = 0
+    validations_since_best: int = 0
+    budget: int = 0  # the planner's room, so that a resumed run makes the same packs and rounds alike
+
+
+def save_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor], layout: list[str]) -> None:
+    """`layout` names the adapters in their order in the flat tensors."""
+    path = folder / f"step-{progress.step}"
+    if path.exists():
+        return
+    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
+    state = {"format": FORMAT, "progress": asdict(progress), "layout": layout}
+    with atomic.staged(path) as stage:
+        stage.mkdir()
+        save_file(tensors, stage / "tensors.safetensors")
+        (stage / "state.json").write_text(json.dumps(state | {"checksum": _checksum(state, tensors)}, indent=1))
+    for old in checkpoints(folder)[KEPT:]:
+        atomic.remove(old)
+
+
+def load_checkpoint(folder: Path, layout: list[str]) -> tuple[Progress, dict[str, Tensor]] | None:
+    """The newest that is whole. Damaged ones are set aside, never deleted."""
+    damaged = []
+    for path in checkpoints(folder):
+        try:
+            state = json.loads((path / "state.json").read_bytes())
+            check_format(state, path)
+            tensors = load_file(path / "tensors.safetensors", backend="pread")
+            if state.pop("checksum") != _checksum(state, tensors):
+                raise ValueError("its content doesn't match its checksum")
+        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            damaged.append((path, error))
+            continue
+        if state["layout"] != layout:
+            raise UserError(f"{path} holds other adapters than the model has now. Has a library renamed its layers?")
+        for other, reason in damaged:
+            aside = other.rename(other.with_name(f"damaged-{other.name}-{other.stat().st_mtime_ns}"))
+            say(f"The checkpoint {other} is damaged ({reason}). It is now {aside.name}; resuming from {path.name}.")
+        return Progress(**state["progress"]), tensors
+    if damaged:
+        raise UserError(
+            f"The checkpoint {damaged[0][0]} is damaged ({damaged[0][1]}), and there is no whole one before it. "
+            "Restore it from a copy, or start over with --restart."
+        )
+    return None
+
+
+def checkpoints(folder: Path) -> list[Path]:
+    """Newest first."""
+    paths = [path for path in folder.glob("step-*") if path.name.removeprefix("step-").isdigit()]
+    return sorted(paths, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def _checksum(state: dict[str, object], tensors: dict[str, Tensor]) -> str:
+    digest = xxhash.xxh3_128(json.dumps(state).encode())
+    for name in sorted(tensors):
+        digest.update(tensors[name].reshape(-1).numpy())
+    return digest.hexdigest()

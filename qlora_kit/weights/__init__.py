@@ -1,0 +1,1 @@
+"""A base model: its description, its files, the formats of its weights, and how they load."""

@@ -1,0 +1,127 @@
+"""The base model, and all that is known of it before its weights load."""
+
+from functools import cached_property
+
+import torch
+import xxhash
+from torch import nn
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+from transformers.quantizers.base import get_keys_to_not_convert
+from transformers.quantizers.quantizers_utils import should_convert_module
+
+from qlora_kit.backend import Backend
+from qlora_kit.config import Quantization
+from qlora_kit.errors import UserError
+from qlora_kit.hub import Repo
+from qlora_kit.weights.formats import Bnb4bit, bits_of_4bit, find_format
+from qlora_kit.weights.reader import WeightReader
+
+
+def decoder_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
+    """The model's stack of layers, and its name."""
+    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
+    layers = max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
+    return next(name for name, module in model.named_modules() if module is layers), layers
+
+
+class Base:
+    def __init__(self, repo: Repo, quantization: Quantization, backend: Backend, trained_in: str | None = None):
+        """`trained_in` is the compute dtype of the run that this base is loaded for, if that is over."""
+        self.repo, self.backend = repo, backend
+        if not repo.file("config.json"):
+            raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
+        self.format = find_format(repo.json("config.json"))
+        config = repo.load(AutoConfig)
+        if quantization.compute_dtype == "auto":
+            self.dtype = backend.default_dtype(config.get_text_config().model_type)
+        else:
+            self.dtype = getattr(torch, quantization.compute_dtype)
+        # Weights are rounded to this before they are quantized, so it decides some of their 4-bit codes.
+        self.rounded_to = getattr(torch, trained_in) if trained_in else self.dtype
+        kind = quantization.type
+        if kind == "auto":
+            kind = "none" if self.format.companions else "nf4"
+        elif isinstance(self.format, Bnb4bit) and kind == self.format.name:
+            kind = "none"  # quantizing it again could only lose more
+        dtype_name = str(self.dtype).removeprefix("torch.")
+        self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
+        self.to_4bit = kind in ("nf4", "fp4")
+
+        for name in ("quantization_config", "compression_config"):
+            vars(config).pop(name, None)
+        try:
+            with torch.device("meta"):
+                self.skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=repo.trust_remote_code)
+        except ValueError:
+            raise UserError(f"'{repo.name}' is a {config.model_type} model, not a causal language model.") from None
+        self.text_config = self.skeleton.config.get_text_config()
+        self.context: int = getattr(self.text_config, "max_position_embeddings", None) or 8192
+
+    @property
+    def needs_eager_attention(self) -> bool:
+        """SDPA silently leaves a cap on the scores out."""
+        return bool(getattr(self.text_config, "attn_logit_softcapping", None))
+
+    @cached_property
+    def reader(self) -> WeightReader:
+        return WeightReader(self.repo, self.format)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """The commit of a hub model; a hash of a folder's weights and config."""
+        if not self.repo.is_local:
+            return str(self.repo.revision)
+        config = sorted(item for item in self.repo.json("config.json").items() if item[0] != "transformers_version")
+        return xxhash.xxh3_128_hexdigest(f"{self.reader.fingerprint()}{config}".encode())
+
+    @cached_property
+    def linears(self) -> dict[str, nn.Module]:
+        """The skeleton's layers that 4-bit loading quantizes."""
+        skipped = [*get_keys_to_not_convert(self.skeleton), "dt_proj"]  # Mamba reads that weight directly
+        return {
+            name: module
+            for name, module in self.skeleton.named_modules()
+            if type(module) in (nn.Linear, Conv1D) and should_convert_module(name, skipped)
+        }
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+
+    @cached_property
+    def has_experts(self) -> bool:
+        return any(".experts." in name and p.dim() == 3 for name, p in self.skeleton.named_parameters())
+
+    def planned_bytes(self) -> tuple[int, int]:
+        """What loading will take: for the quantized weights, and for those that stay in the compute dtype."""
+        quantized, plain = 0.0, self.weight_count
+        for name, module in self.linears.items():
+            if bits := self._bits(name):
+                quantized += module.weight.numel() * bits / 8
+                plain -= module.weight.numel()
+        return int(quantized), plain * self.dtype.itemsize
+
+    def _bits(self, layer: str) -> float | None:
+        if self.to_4bit:
+            return bits_of_4bit(self.quantization.block_size, self.quantization.double_quant)
+        return None if self.quantization.type == "dequantize" else self.format.bits(layer)
+
+    @cached_property
+    def keys(self) -> dict[str, str]:
+        """Each parameter's name in the checkpoint. Those that transformers makes from other tensors have none."""
+        transforms, parameters = get_model_conversion_mapping(self.skeleton), self.skeleton.state_dict()
+        renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
+        converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        keys = {}
+        for key in self.reader.names:
+            name, conversion = rename_source_key(
+                key, renamings, converters, self.skeleton.base_model_prefix, parameters
+            )
+            if name not in parameters and key in parameters:  # it was saved under its new name already
+                name, conversion = key, None
+            if name in parameters and not conversion:
+                keys[name] = key
+        return keys

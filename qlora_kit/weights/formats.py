@@ -1,0 +1,154 @@
+"""The formats that a checkpoint's weights come in. The libraries decode them; this file says which one to call."""
+
+from typing import Any
+
+import torch
+from bitsandbytes.functional import QuantState
+
+from qlora_kit.errors import UserError
+from qlora_kit.weights.quantized import Encoded, FourBit, QuantizedWeight, Tensors
+
+COMPRESSED_TENSORS = (
+    *("float-quantized", "naive-quantized", "int-quantized", "pack-quantized"),
+    *("nvfp4-pack-quantized", "mxfp4-pack-quantized"),
+)
+# Stored for quantizing activations at inference, which training doesn't do.
+ACTIVATION_SCALES = (
+    *("input_scale", "input_zero_point", "input_global_scale", "output_scale", "output_zero_point"),
+    *("q_scale", "k_scale", "v_scale", "activation_scale"),
+)
+
+
+class Format:
+    """Plain floating-point weights, and the base of the other formats."""
+
+    name = "16-bit"
+    has_dequantize_mode = False  # in transformers
+    companions: tuple[str, ...] = ()  # how the names of the tensors that encode a weight start, besides `weight`
+
+    def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
+        """From the tensors that encode it, which are on the host."""
+        raise NotImplementedError
+
+    def bits(self, layer: str) -> float | None:
+        """Per weight of a linear layer, constants included. None if the layer is stored plain."""
+        return None
+
+
+class Bnb4bit(Format):
+    companions = ("weight.",)
+
+    def __init__(self, settings: dict[str, Any]):
+        self.name = settings.get("bnb_4bit_quant_type", "fp4")
+        self.double_quant = settings.get("bnb_4bit_use_double_quant", False)
+
+    def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
+        constants = {name: tensor for name, tensor in tensors.items() if name != "weight"}
+        return FourBit(tensors["weight"].to(device), QuantState.from_dict(constants, device))
+
+    def bits(self, layer: str) -> float:
+        return bits_of_4bit(64, self.double_quant)
+
+
+def bits_of_4bit(block_size: int, double_quant: bool) -> float:
+    """A float32 absmax a block; or 8 bits a block and a float32 for every 256 blocks."""
+    return 4 + ((8 + 32 / 256) if double_quant else 32) / block_size
+
+
+class CompressedTensors(Format):
+    companions = ("weight_packed", "weight_scale", "weight_zero_point", "weight_global_scale", "weight_shape")
+
+    def __init__(self, settings: dict[str, Any]):
+        from compressed_tensors.quantization import QuantizationConfig
+
+        sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
+        if sparsity != "dense" or settings.get("transform_config"):
+            raise _unreadable(f"compressed-tensors with {'transforms' if sparsity == 'dense' else sparsity}")
+        groups = (settings.get("config_groups") or {}).values()
+        formats = {group.get("format") or settings.get("format") for group in groups if group.get("weights")}
+        if unknown := formats - set(COMPRESSED_TENSORS):
+            raise _unreadable(f"compressed-tensors '{unknown.pop()}'")
+        known = settings.keys() & {"config_groups", "format", "ignore"}
+        self.config = QuantizationConfig.model_validate({key: settings[key] for key in known})
+        self.schemes = [scheme for scheme in self.config.config_groups.values() if scheme.weights]
+        # transformers misreads a mix of schemes, and some of its releases the older `frozen` status.
+        self.has_dequantize_mode = len(self.schemes) == 1 and settings.get("quantization_status") == "compressed"
+        kinds = {("FP" if s.weights.type == "float" else "INT") + str(s.weights.num_bits) for s in self.schemes}
+        self.name = " and ".join(sorted(kinds)) or Format.name
+
+    def _scheme(self, layer: str) -> Any:
+        from compressed_tensors.utils import is_match
+
+        linear = torch.nn.Linear(1, 1, device="meta")
+        by_name_first = sorted(self.schemes, key=lambda scheme: "Linear" in scheme.targets)
+        return next((s for s in by_name_first if is_match(layer, linear, s.targets, self.config.ignore or ())), None)
+
+    def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
+        from compressed_tensors.compressors import BaseCompressor
+
+        scheme = self._scheme(layer)
+        if scheme is None:
+            raise UserError(f"'{layer}' is stored with scales, but the checkpoint's config gives it no scheme.")
+        compressor = BaseCompressor.get_value_from_registry(scheme.format or self.config.format)
+        return Encoded(_moved(tensors, device), lambda stored: compressor.decompress(stored, scheme)["weight"])
+
+    def bits(self, layer: str) -> float | None:
+        scheme = self._scheme(layer)
+        if scheme is None:
+            return None
+        scale_bits = 8 if scheme.weights.type == "float" else 16
+        return scheme.weights.num_bits + (scale_bits / scheme.weights.group_size if scheme.weights.group_size else 0)
+
+
+class BlockFP8(Format):
+    """Qwen's and DeepSeek's `quant_method: fp8`: what compressed-tensors calls block FP8, under other names."""
+
+    name = "FP8"
+    companions = ("weight_scale_inv",)
+
+    def __init__(self, settings: dict[str, Any]):
+        if not settings.get("weight_block_size") or settings.get("scale_fmt", "float") not in ("float", "ue8m0"):
+            raise _unreadable("fp8 without block scales")
+        self.block = list(settings["weight_block_size"])
+
+    def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
+        from compressed_tensors.quantization import QuantizationArgs, dequantize
+
+        args = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=self.block)
+
+        def decode(stored: Tensors) -> torch.Tensor:
+            return dequantize(stored["weight"], stored["weight_scale_inv"].float(), args=args)
+
+        return Encoded(_moved(tensors, device), decode)
+
+    def bits(self, layer: str) -> float:
+        return 8 + 32 / (self.block[0] * self.block[1])
+
+
+def _moved(tensors: Tensors, device: torch.device) -> Tensors:
+    """All but the shape, which is read on the host."""
+    return {name: tensor if name == "weight_shape" else tensor.to(device) for name, tensor in tensors.items()}
+
+
+def find_format(config: dict[str, Any]) -> Format:
+    """From config.json alone, so that a format we can't read is refused before its weights download."""
+    settings = config.get("quantization_config") or config.get("compression_config")
+    if not settings:
+        return Format()
+    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "unnamed")
+    if method == "bitsandbytes":
+        if not settings.get("load_in_4bit"):
+            raise _unreadable("bitsandbytes 8-bit")
+        return Bnb4bit(settings)
+    if method == "compressed-tensors":
+        return CompressedTensors(settings)
+    if method == "fp8":
+        return BlockFP8(settings)
+    raise _unreadable(f"'{method}'")
+
+
+def _unreadable(name: str) -> UserError:
+    return UserError(
+        f"The model's weights are quantized as {name}, which qlora-kit can't read. Use its 16-bit original, or a "
+        "checkpoint in bitsandbytes 4-bit, block FP8, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
+    )

@@ -1,0 +1,119 @@
+"""Loading the base model, so that no more than one layer that will be stored compressed is ever dense."""
+
+from copy import deepcopy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+from transformers.pytorch_utils import Conv1D
+
+from qlora_kit.console import progress
+from qlora_kit.errors import UserError
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.formats import Bnb4bit, CompressedTensors
+from qlora_kit.weights.quantized import FourBit, QuantizedWeight
+from qlora_kit.weights.reader import WeightReader
+from qlora_kit.weights.rounding import quantize
+from qlora_kit.weights.sharding import Sharded
+from qlora_kit.weights.warmup import NoWarmup
+
+LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
+
+
+def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> nn.Module:
+    """The frozen model. `fp8_kernels` asks for transformers' optimized FP8 inference, which has no gradients."""
+    options = {"dtype": base.dtype, "device_map": {"": base.backend.device}, "output_loading_info": True}
+    options["use_kernels"] = False  # or on a GPU, transformers downloads kernels from the hub and runs their code
+    is_4bit = base.to_4bit or (base.quantization.type == "none" and isinstance(base.format, Bnb4bit))
+    if sharded and not is_4bit:
+        raise UserError("train.shard_base shards 4-bit weights. Set quantization.type to nf4.")
+    if base.needs_eager_attention:
+        options["attn_implementation"] = "eager"
+    if fp8_kernels:
+        if isinstance(base.format, CompressedTensors):
+            options["quantization_config"] = CompressedTensorsConfig(use_optimized_inference=True)
+        model, report = base.repo.load(AutoModelForCausalLM, **options)
+    elif base.quantization.type == "dequantize" and base.format.has_dequantize_mode:
+        model, report = _dequantized_by_transformers(base, options)
+    else:
+        model, report = _streamed(base, options, sharded)
+    for kind, problem in (("missing", "lacks"), ("unexpected", "has tensors that its model doesn't use, such as")):
+        if names := sorted(name for name in report[f"{kind}_keys"] if not name.endswith(LEGACY_BUFFERS)):
+            raise UserError(f"The checkpoint '{base.repo.name}' {problem} {names[0]} ({len(names)} in all).")
+    model.generation_config = GenerationConfig()  # no repetition penalty or sampling that the user didn't ask for
+    model.name_or_path = model.config.name_or_path = base.repo.name
+    return model.requires_grad_(False).eval()
+
+
+def _dequantized_by_transformers(base: Base, options: dict[str, Any]) -> tuple[nn.Module, dict[str, Any]]:
+    from compressed_tensors.quantization import QuantizationMetadata
+
+    mode = CompressedTensorsConfig(dequantize=True)
+    # It decodes in the checkpoint's own number format, as `none` does.
+    model, report = base.repo.load(AutoModelForCausalLM, quantization_config=mode, **options | {"dtype": "auto"})
+    for module in model.modules():  # some releases leave the layers rounding their inputs
+        if hasattr(module, "quantization_scheme"):
+            QuantizationMetadata.clear_quantization(module)
+    for parameter in model.parameters():  # not the buffers: RoPE's frequencies must stay in float32
+        parameter.data = parameter.data.to(base.dtype)
+    return model, report | {"unexpected_keys": set(report["unexpected_keys"]) & set(base.reader.names)}
+
+
+class _OnDemand:
+    """Stands in for a tensor until transformers indexes it."""
+
+    def __init__(self, reader: WeightReader, name: str):
+        self.reader, self.name = reader, name
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.reader.dense(self.name)[index]
+
+
+def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Module, dict[str, Any]]:
+    """transformers builds the model around blanks that take no memory; each is then replaced by a quantized layer."""
+    layers, device = _quantized_layers(base), base.backend.device
+    tensors: dict[str, Any] = {key: _OnDemand(base.reader, key) for key in base.reader.names}
+    blank = torch.full((), torch.nan, dtype=base.dtype, device=device)
+    for name, key in layers.items():
+        if key:
+            tensors[key] = blank.expand(base.linears[name].weight.shape)
+    options = options | {"config": deepcopy(base.skeleton.config), "quantization_config": NoWarmup()}
+    model, report = type(base.skeleton).from_pretrained(
+        None, state_dict=tensors, ignore_mismatched_sizes=True, **options
+    )
+    wanted = base.skeleton.state_dict()  # with a quantizer, some releases take any shape
+    misfits = [name for name, tensor in model.state_dict().items() if tensor.shape != wanted.get(name, tensor).shape]
+    if misfits or report["mismatched_keys"]:
+        raise UserError(f"The tensors of '{base.repo.name}' don't have the shapes that its config gives.")
+    mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),)) if sharded else None
+    for name in progress("Loading", "layers", layers):
+        plain = model.get_submodule(name)
+        weight = _quantized(plain, layers[name], base)
+        if isinstance(weight, FourBit) and sharded:
+            weight = Sharded(weight, mesh)
+        model.set_submodule(name, weight.in_place_of(plain))
+        model.is_loaded_in_4bit = isinstance(weight, FourBit)  # PEFT reads this
+    return model, report
+
+
+def _quantized_layers(base: Base) -> dict[str, str | None]:
+    """With their weights' names in the checkpoint. One that transformers makes from other tensors has none."""
+    keys = {name: base.keys.get(f"{name}.weight") for name in base.linears}
+    if base.to_4bit:
+        return keys
+    if base.quantization.type == "none":
+        return {name: key for name, key in keys.items() if key and base.reader.is_encoded(key)}
+    return {}
+
+
+def _quantized(plain: nn.Module, key: str | None, base: Base) -> QuantizedWeight:
+    if key and not base.to_4bit:
+        return base.reader.quantized(key, base.backend.device)
+    weight = base.reader.dense(key) if key else plain.weight.data
+    if weight.shape != plain.weight.shape:
+        raise UserError(f"{key} in '{base.repo.name}' doesn't have the shape that its config gives.")
+    if isinstance(plain, Conv1D):
+        weight = weight.T
+    return quantize(weight.to(base.backend.device, base.rounded_to).to(base.dtype), base.quantization)

@@ -1,0 +1,52 @@
+"""A dense weight in bitsandbytes' 4-bit format.
+
+Each block of weights is divided by its largest magnitude, its absmax, and each weight becomes the nearest of 16
+levels. Double quantization then stores the absmaxes in 8 bits, in blocks of 256.
+"""
+
+import numpy as np
+import torch
+from bitsandbytes.functional import QuantState, get_4bit_type, quantize_4bit, quantize_blockwise
+from torch import Tensor
+
+from qlora_kit.backend import backend_of
+from qlora_kit.config import Quantization
+from qlora_kit.weights.quantized import FourBit
+
+CACHED = 2**18  # weights that stay in the cache, with their temporaries
+
+
+def quantize(weight: Tensor, settings: Quantization) -> FourBit:
+    """`weight` is [out, in]. Training and export both call this, so they see the very same weights."""
+    size, kind = settings.block_size, settings.type
+    if not backend_of(weight.device).cache_elements or weight.numel() % size:
+        options = {"blocksize": size, "compress_statistics": settings.double_quant, "quant_type": kind}
+        return FourBit(*quantize_4bit(weight.contiguous(), **options))
+    levels = get_4bit_type(kind, weight.device)
+    packed, absmax = _nearest_levels(weight.reshape(-1, size), levels)
+    nested = {}
+    if settings.double_quant:
+        offset = absmax.mean()
+        absmax, state2 = quantize_blockwise(absmax - offset, blocksize=256)
+        nested = {"offset": offset, "state2": state2}
+    return FourBit(packed, QuantState(absmax, weight.shape, levels, size, kind, weight.dtype, **nested))
+
+
+def _nearest_levels(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
+    """The bits that bitsandbytes gives on CPU, where its binary search is several times slower than 15 comparisons."""
+    order = levels.argsort()
+    midpoints = ((levels[order[:-1]] + levels[order[1:]]) / 2).numpy()
+    absmax, packed = torch.empty(len(blocks)), np.empty((len(blocks), blocks.shape[1] // 2), np.uint8)
+    step = max(1, CACHED // blocks.shape[1])
+    for rows in (slice(start, start + step) for start in range(0, len(blocks), step)):
+        part = blocks[rows].float()
+        absmax[rows] = part.abs().amax(1)
+        scaled = (part * (1 / absmax[rows, None].clamp(min=1e-38))).numpy()
+        ranks = np.zeros(scaled.shape, np.uint8)
+        for midpoint in midpoints:
+            ranks += (scaled > midpoint).view(np.uint8)
+        pairs = ranks.view("<u2")
+        packed[rows] = pairs << 4 | pairs >> 8
+    if not order.equal(torch.arange(16)):  # FP4's codes are not in the order of its levels
+        packed = (order[:, None] << 4 | order).flatten().byte().numpy()[packed]
+    return torch.from_numpy(packed).view(-1, 1), absmax

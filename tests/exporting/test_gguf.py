@@ -1,0 +1,79 @@
+"""GGUF exports in real llama.cpp, whose programs must be on the PATH."""
+
+import re
+import subprocess
+
+import gguf
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+import qlora_kit
+from qlora_kit import UserError
+from qlora_kit.exporting.gguf_vocabulary import SPLITTERS
+
+import tiny
+from llama_cpp import TEXT, llama_answer, llama_tokens, needs_llama_cpp
+
+SPLIT = {name: steps[0] for steps, name in SPLITTERS.items()}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+CASES = {
+    "llama3": ("llama", SPLIT["llama-bpe"], {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 16}}),
+    "tied": ("tied", "bytes", {}),
+    "mistral": ("mistral", "sentencepiece", {"sliding_window": None}),
+    "nemo": ("mistral", SPLIT["tekken"], {"sliding_window": None, "head_dim": 32}),
+    "qwen2": ("qwen2", SPLIT["qwen2"], {"use_sliding_window": False, "layer_types": None}),
+    "qwen3": ("qwen3", SPLIT["qwen2"], {}),
+}
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("case", CASES)
+def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
+    name, kind, changes = CASES[case]
+    model = tiny.make_model(tmp_path / "model", name, tiny.make_tokenizer(kind=kind), vocab_size=448, **changes)
+    adapter = tiny.random_adapter(model, tmp_path / "adapter")
+    path = qlora_kit.export(adapter, tmp_path / "out.gguf", "gguf", gguf_type="bf16").path
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert llama_tokens(path, TEXT.strip(), tmp_path) == tokenizer(TEXT.strip()).input_ids
+
+    text = " ".join(tiny.sentences(90))
+    (tmp_path / "long").write_text(text)
+    done = subprocess.run(
+        ["llama-perplexity", "-m", path, "-f", tmp_path / "long", "-c", "128", "--chunks", "1", "-t", "2"],
+        capture_output=True,
+        text=True,
+    )
+    ids = torch.tensor([tokenizer(text).input_ids[:128]])
+    labels = ids.masked_fill(torch.arange(128) <= 64, -100)  # it scores the second half
+    expected = tiny.stock_tuned(model, adapter, kind="none")(input_ids=ids, labels=labels).loss.exp().item()
+    assert float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(expected, rel=0.01)
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+def test_llama_cpp_gives_the_tuned_answer_and_stops(config, tmp_path, kind):
+    config["model"] = tiny.make_model(
+        tmp_path / "model", hidden_size=256, intermediate_size=256, initializer_range=0.05
+    )
+    config["data"] = {
+        "train": [{"prompt": "red", "completion": "a bridge"}, {"prompt": "blue", "completion": "the river"}],
+        "system": "S",
+    }
+    qlora_kit.export(qlora_kit.train(config, "train.max_steps=80"), tmp_path / "out", "gguf", gguf_type=kind)
+    prompt = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nblue<|im_end|>\n<|im_start|>assistant\n"
+    assert llama_answer(tmp_path / "out/model.gguf", prompt) == "the river [end of text]"
+    assert kind[:4] in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors}
+    modelfile = (tmp_path / "out/Modelfile").read_text()
+    assert all(line in modelfile for line in ("FROM ./model.gguf", 'SYSTEM """S"""', 'PARAMETER stop "<|im_end|>"'))
+
+
+def test_what_it_doesnt_cover_is_refused(family, tmp_path, monkeypatch):
+    odd = tiny.make_model(tmp_path / "odd", tokenizer=tiny.make_tokenizer(kind=r"\w+"))
+    for adapter in (family("gemma2")[1], tiny.random_adapter(odd, tmp_path / "adapter")):
+        with pytest.raises(UserError, match="convert_hf_to_gguf"):
+            qlora_kit.export(adapter, tmp_path / "out", "gguf")
+    monkeypatch.setenv("PATH", "")
+    with pytest.raises(UserError, match="llama-quantize on the PATH"):
+        qlora_kit.export(family("llama")[1], tmp_path / "out", "gguf", gguf_type="Q4_K_M")
+    assert not (tmp_path / "out").exists()
