@@ -88,21 +88,24 @@ def eval(
     *,
     limit: int | None = None,
     shots: int = 0,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
+    encoding: str | None = None,
     system: str | None = None,
     with_base: bool = True,
     fp8_kernels: bool = False,
     **loading: Any,
 ) -> Evaluation:
     """Score a model on files and on lm-evaluation-harness tasks; and if it has an adapter, its base too."""
-    names = [name.strip() for name in tasks.split(",")] if isinstance(tasks, str) else [os.fspath(t) for t in tasks]
+    names = _words(tasks)
     _check_reading(limit, columns)
     _at_least("shots", shots, 0)
     with working():
         from qlora_kit.evaluation.evaluator import Evaluator
+        from qlora_kit.evaluation.reading import HowToRead
 
         source = _find(model, **loading)
-        evaluator = Evaluator(names, source, shots, limit, columns, system)
+        evaluator = Evaluator(names, source, HowToRead(limit, columns or {}, _words(ignore), system, encoding), shots)
         return evaluator(_loaded(model, source, fp8_kernels), with_base)
 
 
@@ -112,7 +115,9 @@ def compare(
     data: str | os.PathLike[str],
     *,
     limit: int | None = None,
-    columns: Mapping[str, str] | None = None,
+    columns: Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
+    encoding: str | None = None,
     system: str | None = None,
     quantization: str | None = None,
     **loading: Any,
@@ -121,11 +126,11 @@ def compare(
     _check_reading(limit, columns)
     with working():
         from qlora_kit.evaluation import comparison
-        from qlora_kit.evaluation.tasks import read_corpus
+        from qlora_kit.evaluation.reading import HowToRead
 
         one, other = _find(first, **loading), _find(second, quantization, **loading)
         trained = other if other.provenance and not one.provenance else one  # it knows the columns and system prompt
-        corpus = read_corpus(os.fspath(data), trained, limit, columns or {}, system)
+        corpus = HowToRead(limit, columns or {}, _words(ignore), system, encoding).corpus(os.fspath(data), trained)
         return comparison.compare(_loaded(first, one), _loaded(second, other), corpus)
 
 
@@ -193,7 +198,13 @@ def _loaded(model: Model, source: ModelSource, fp8_kernels: bool = False) -> Loa
     return model if isinstance(model, LoadedModel) else source.load(fp8_kernels)
 
 
-def _check_reading(limit: int | None, columns: Mapping[str, str] | None) -> None:
+def _words(value: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> list[str]:
+    if isinstance(value, str):
+        return [word.strip() for word in value.split(",")]
+    return [os.fspath(value)] if isinstance(value, os.PathLike) else [os.fspath(word) for word in value]
+
+
+def _check_reading(limit: int | None, columns: Mapping[str, Any] | None) -> None:
     _at_least("limit", 1 if limit is None else limit, 1)
     for field in columns or ():
         _one_of("a key of columns", field, get_args(Column))

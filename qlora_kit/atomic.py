@@ -1,9 +1,10 @@
 """Files and folders that appear whole or not at all, even if the process is killed or the power fails."""
 
+import fcntl
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from uuid import uuid4
 
@@ -26,17 +27,45 @@ def writing(path: Path) -> Iterator[None]:
 @contextmanager
 def staged(path: Path) -> Iterator[Path]:
     """A place to build a file or folder, which then takes the name `path`. A folder there must be empty."""
-    stage = path.with_name(f"{PARTIAL}{uuid4().hex[:8]}-{path.name}")
+    holder = path.with_name(f"{PARTIAL}{uuid4().hex[:8]}-{path.name}")
+    stage = holder / path.name
+    with writing(path), ExitStack() as stack:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        sweep(path.parent)
+        holder.mkdir()
+        stack.enter_context(_locked(holder))
+        stack.callback(shutil.rmtree, holder)
+        yield stage
+        for written in [*stage.rglob("*"), stage]:
+            if written.is_file():
+                written.chmod(holder.stat().st_mode & 0o666)  # as the umask has it; safetensors writes owner-only
+            _flush(written)
+        os.replace(stage, path)
+        _flush(path.parent)
+
+
+def sweep(folder: Path) -> None:
+    """Remove what killed processes were building there. A living one holds the lock on its own."""
+    for path in folder.glob(PARTIAL + "[0-9a-f]" * 8 + "*"):
+        with suppress(OSError), _locked(path) as is_ours:
+            if is_ours and path.is_dir():
+                shutil.rmtree(path)
+            elif is_ours:
+                path.unlink()
+
+
+@contextmanager
+def _locked(path: Path) -> Iterator[bool]:
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        with writing(path):
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield stage
-            for written in [*stage.rglob("*"), stage]:
-                _flush(written)
-            os.replace(stage, path)
-            _flush(path.parent)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            is_locked = True
+        except OSError:  # another process has it, or the file system has no locks
+            is_locked = False
+        yield is_locked
     finally:
-        remove(stage)
+        os.close(descriptor)
 
 
 def write_text(path: Path, text: str) -> None:

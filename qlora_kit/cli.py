@@ -4,6 +4,7 @@ import argparse
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -56,7 +57,7 @@ def _show(verb: str, result: Any, as_json: bool) -> None:
 
 
 def _columns(text: str) -> dict[str, str]:
-    pairs = [pair.partition("=") for pair in text.split(",")]
+    pairs = [pair.partition("=") for pair in re.split(r",(?=\s*\w+=)", text)]  # a template may hold commas
     if not all(equals for _, equals, _ in pairs):
         raise argparse.ArgumentTypeError("write it like prompt=text,completion=category")
     return {field.strip(): name for field, _, name in pairs}
@@ -110,6 +111,8 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for sub in (eval_, compare):
         sub.add_argument("--limit", type=int, metavar="N", help="use only the first N examples")
         sub.add_argument("--columns", type=_columns, help="as data.columns: prompt=text,completion=category")
+        sub.add_argument("--ignore", metavar="A,B", help="as data.ignore: columns to leave out")
+        sub.add_argument("--encoding", help="of the file, such as cp1252; default: UTF-8")
     for sub in (eval_, compare, chat):
         sub.add_argument("--system", help="default: the system prompt used in training")
         sub.add_argument("--quantization", choices=get_args(QuantizationType), help="default: as trained or stored")

@@ -6,6 +6,7 @@ Nothing heavy is imported here, so that a mistake is reported at once. docs/conf
 import difflib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -16,6 +17,7 @@ from pydantic import (
     ByteSize,
     ConfigDict,
     Field,
+    JsonValue,
     ValidationError,
     ValidationInfo,
     field_validator,
@@ -34,11 +36,29 @@ def _listed(value: Any) -> Any:
     return [word.strip() for word in value.split(",")] if isinstance(value, str) else value
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(_no_bool)]
-Positive = Annotated[float, Field(gt=0), BeforeValidator(_no_bool)]
-NonNegative = Annotated[float, Field(ge=0), BeforeValidator(_no_bool)]
+def _plain(value: Any) -> Any:
+    """YAML reads 2027-01-04 as a date, and a template takes it as text."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return str(value) if isinstance(value, date) else value
+
+
+def _quoted(value: Any) -> Any:
+    if isinstance(value, dict) and None in value.values():
+        raise ValueError('a template must be in quotes, like "{Body}"')
+    return str(value) if isinstance(value, int) else value  # a column may be named 2024
+
+
+Whole = Annotated[int, BeforeValidator(_no_bool)]
+Number = Annotated[float, BeforeValidator(_no_bool)]
+Steps = Annotated[Whole, Field(gt=0, le=10**9)]
 Words = Annotated[list[str], BeforeValidator(_listed)]
-Column = Literal["messages", "prompt", "input", "completion", "text", "system", "tools"]
+Value = Annotated[JsonValue, BeforeValidator(_plain)]
+Column = Literal["messages", "prompt", "input", "completion", "rejected", "label", "text", "system", "tools"]
+NamedColumns = dict[Column, Annotated[str | dict[str, Value], BeforeValidator(_quoted)]]  # a name or a template
+MOST_WEIGHT_RATIO = 10_000
 QuantizationType = Literal["auto", "nf4", "fp4", "dequantize", "none"]
 ComputeDtype = Literal["auto", "bfloat16", "float16", "float32"]
 
@@ -55,9 +75,9 @@ class Quantization(Section):
 
 
 class Lora(Section):
-    r: Count = 16
-    alpha: Positive = 32
-    dropout: Annotated[NonNegative, Field(lt=1)] = 0.0
+    r: Annotated[Whole, Field(gt=0, le=4096)] = 16
+    alpha: Annotated[Number, Field(gt=0, le=10**5)] = 32
+    dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     target_modules: Annotated[Words, Field(min_length=1)] = ["all-linear"]
     rslora: bool = False
     init_from: str | None = None
@@ -65,20 +85,24 @@ class Lora(Section):
 
 class Source(Section):
     path: Annotated[str, Field(min_length=1)]
-    weight: Positive | None = None
-    columns: dict[Column, str] = {}
+    weight: Annotated[Number, Field(ge=1e-9, le=10**9)] | None = None
+    columns: NamedColumns = {}
     encoding: str = "utf-8-sig"
     subset: str | None = None
-    split: str = "train"
+    split: str | None = None
     revision: str | None = None
-    rows: Any = Field(default=None, exclude=True, repr=False)  # a list of dicts or a Dataset, passed in Python
+    rows: Any = Field(default=None, exclude=True, repr=False)  # a list, a Dataset or a DataFrame, passed in Python
 
 
 def _sources(value: Any, info: ValidationInfo) -> Any:
     items = list(value) if isinstance(value, list | tuple) else [value]
     first = items[0] if items and isinstance(value, list) else None
-    is_rows = isinstance(first, dict) and not first.keys() <= Source.model_fields.keys()
-    if hasattr(value, "column_names") or (is_rows and not (info.context or {}).get("from_file")):
+    is_rows = isinstance(first, list) or (isinstance(first, dict) and not first.keys() <= Source.model_fields.keys())
+    if (
+        hasattr(value, "column_names")
+        or hasattr(value, "iloc")
+        or (is_rows and not (info.context or {}).get("from_file"))
+    ):
         return [{"path": "<rows>", "rows": value}]
     return [{"path": str(item)} if isinstance(item, str | Path) else item for item in items]
 
@@ -89,14 +113,23 @@ Sources = Annotated[list[Source], Field(min_length=1), BeforeValidator(_sources)
 class Data(Section):
     train: Sources
     eval: Sources | float | None = None
-    columns: dict[Column, str] = {}
+    columns: NamedColumns = {}
+    ignore: Words = []
     system: str | None = None
-    max_length: Annotated[Count, Field(ge=2)] | None = None
+    max_length: Annotated[Whole, Field(ge=2, le=2**24)] | None = None
     too_long: Literal["stop", "drop", "truncate"] = "stop"
     learn: Literal["answers", "all"] = "answers"
     chat_template: str = "auto"
-    template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Any] = {}
+    template_args: dict[Annotated[str, Field(pattern=r"^[A-Za-z_]\w*$")], Value] = {}
     added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+
+    @field_validator("train")
+    @classmethod
+    def _can_be_mixed(cls, sources: list[Source]) -> list[Source]:
+        weights = [source.weight or 1 for source in sources]
+        if max(weights) > MOST_WEIGHT_RATIO * min(weights):
+            raise ValueError(f"no source's weight may be more than {MOST_WEIGHT_RATIO:,} times another's")
+        return sources
 
     @field_validator("eval", mode="before")
     @classmethod
@@ -109,29 +142,29 @@ class Data(Section):
 
 
 class Train(Section):
-    batch_size: Count = 16
-    epochs: Positive = 1
-    max_steps: Count | None = None
-    learning_rate: Positive = 2e-4
+    batch_size: Annotated[Whole, Field(gt=0, le=10**6)] = 16
+    epochs: Annotated[Number, Field(ge=1e-6, le=10**6)] = 1
+    max_steps: Steps | None = None
+    learning_rate: Annotated[Number, Field(gt=0, le=1)] = 2e-4
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
-    warmup: NonNegative = 0.03
-    max_grad_norm: Positive | None = 1.0
-    weight_decay: NonNegative = 0.0
+    warmup: Annotated[Number, Field(ge=0, le=10**9)] = 0.03
+    max_grad_norm: Annotated[Number, Field(gt=0, le=10**9)] | None = 1.0
+    weight_decay: Annotated[Number, Field(ge=0, le=100)] = 0.0
     optimizer: Literal["paged_adamw_32bit", "paged_adamw_8bit", "adamw"] = "paged_adamw_32bit"
     shuffle: bool = True
-    seed: Annotated[int, Field(ge=0, lt=2**63), BeforeValidator(_no_bool)] = 0
-    eval_every: Count | None = None
-    patience: Count | None = None
-    save_every: Count | None = None
+    seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
+    eval_every: Steps | None = None
+    patience: Steps | None = None
+    save_every: Steps | None = None
     memory_limit: ByteSize | None = None
     shard_base: bool = False
-    samples: Annotated[int, Field(ge=0), BeforeValidator(_no_bool)] = 3
+    samples: Annotated[Whole, Field(ge=0, le=1000)] = 3
 
     @field_validator("memory_limit")
     @classmethod
     def _has_a_unit(cls, value: ByteSize | None) -> ByteSize | None:
-        if value is not None and value < 2**20:
-            raise ValueError("give a size with its unit, such as 12GiB")
+        if value is not None and not 2**20 <= value <= 2**50:
+            raise ValueError("give a size with its unit, such as 12GiB, from 1MiB to 1PiB")
         return value
 
 
@@ -219,7 +252,7 @@ def _read_yaml(path: Path) -> dict[str, Any]:
         values = yaml.load(path.read_bytes(), _Loader)
     except OSError as error:
         raise UserError(f"Can't read the config {path}: {error.strerror}.") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(values, dict):
         raise UserError(f"{path} must hold keys and values, with at least `model` and `data.train`.")
@@ -233,7 +266,7 @@ def _override(values: dict[str, Any], word: str) -> None:
     kind = keys().get(key, str if key.startswith("data.columns.") else None)
     try:  # A text setting is taken as typed: a system prompt may hold colons, and a folder may be named 007.
         value = text if kind in (str, str | None) and text != "null" else yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise UserError(f"Can't read the value of {key}: {error}") from None
     *parents, name = key.split(".")
     for parent in parents:

@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 def say(text: str) -> None:
     if is_first_process():
-        tqdm.write(text, sys.stderr)
+        tqdm.write(printable(text), sys.stderr)
 
 
 def is_first_process() -> bool:
@@ -19,7 +19,7 @@ def is_first_process() -> bool:
 
 def progress(what: str, unit: str, items: Iterable[Any] | None = None, total: int | None = None) -> tqdm:
     """A bar in a terminal, and otherwise a line every half minute. Short work shows neither."""
-    options = {"unit": f" {unit}", "leave": False, "disable": not is_first_process()}
+    what, options = printable(what), {"unit": f" {unit}", "leave": False, "disable": not is_first_process()}
     if sys.stderr.isatty():
         return tqdm(items, what, total, delay=2, **options)
     return _Lines(items, what, total, delay=30, mininterval=30, maxinterval=60, ncols=0, position=0, **options)
@@ -36,6 +36,11 @@ class _Lines(tqdm):
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def listed(names: Iterable[object], most: int = 20) -> str:
+    every = [str(name) for name in names]
+    return ", ".join(every[:most]) + (f" and {len(every) - most:,} more" if len(every) > most else "")
 
 
 def size(count: float) -> str:

@@ -3,6 +3,7 @@ import os
 import re
 import tempfile
 from functools import cache
+from itertools import groupby
 
 import pytest
 
@@ -84,3 +85,38 @@ def config_file(config, tmp_path):
 
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
     return str(tmp_path / "config.yaml")
+
+
+SHORT = {"<|im_start|>user\n": "U:", "<|im_start|>assistant\n": "A:", "<|im_start|>system\n": "S:"}
+SHORT |= {"<|im_start|>tool\n": "T:", "<|im_end|>⟧\n": "¶⟧", "<|im_end|>\n": "¶", "<|im_end|>": "¶"}
+
+
+@pytest.fixture
+def marked(config, tmp_path):
+    """marked(source, **data) gives each example's text, such as `U:question¶A:⟦answer¶⟧`. ⟦ ⟧ marks what is learned.
+
+    With `content`, the source is the name of a file to write first.
+    """
+
+    import qlora_kit
+
+    def read(source, content=None, **data):
+        if content is not None:
+            (tmp_path / source).write_bytes(content.encode() if isinstance(content, str) else content)
+        config["data"] = {"train": str(tmp_path / source) if isinstance(source, str) else source, **data}
+        inspection, texts = qlora_kit.inspect(config), []
+        for example in inspection.examples():
+            text = ""
+            for is_learned, run in groupby(zip(*map(example.get, ("learned", "input_ids")), strict=True), _first):
+                piece = inspection.setup.chat.tokenizer.decode([id_ for _, id_ in run])
+                text += f"⟦{piece}⟧" if is_learned else piece
+            for long, short in SHORT.items():
+                text = text.replace(long, short)
+            texts.append(text)
+        return texts
+
+    return read
+
+
+def _first(pair):
+    return pair[0]

@@ -43,6 +43,11 @@ def test_overrides_win_and_text_stays_text(tmp_path):
         (LEAST + "train: {batch_size: yes}", "train.batch_size: expected a number"),
         (LEAST + "train: {learning_rate: .nan}", "train.learning_rate"),
         (LEAST + "train: {memory_limit: 12}", "with its unit"),
+        (LEAST + "train: {epochs: 1e-9}", "train.epochs: .*0.000001"),
+        (LEAST + "train: {max_steps: 1e24}", "train.max_steps"),
+        (LEAST + "train: {learning_rate: 2e40}", "train.learning_rate: .*equal to 1"),
+        ("model: m\ndata: {train: [{path: a, weight: 1e-6}, b]}", "10,000 times"),
+        ("model: m\ndata: {train: d, columns: {prompt: {Body}}}", "must be in quotes"),
         (LEAST + "train: {patience: 2}", "needs data.eval"),
         ("model: m\ndata: {train: d, eval: 5}", "between 0 and 1"),
         ("model: m\ndata: {train: [{path: d, wieght: 2}]}", "Did you mean 'data.train.weight'"),
@@ -55,6 +60,11 @@ def test_overrides_win_and_text_stays_text(tmp_path):
 def test_mistakes_are_named(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         load(tmp_path, text)
+
+
+def test_a_date_reaches_the_template_as_text(tmp_path):
+    config = load(tmp_path, "model: m\ndata: {train: d, template_args: {day: 2027-01-04}}")
+    assert config.data.template_args == {"day": "2027-01-04"}
 
 
 def test_a_mistake_exits_with_2_before_torch_is_imported(tmp_path):

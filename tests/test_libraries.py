@@ -25,7 +25,7 @@ PRIVATE = [
 ]
 # A module imports only from those before it.
 ORDER = (
-    "errors console atomic config hub packing process backend ranks data kernels weights adapters engine runs models "
+    "console errors atomic config hub packing process backend ranks data kernels weights adapters engine runs models "
     "evaluation exporting training api cli"
 ).split()
 

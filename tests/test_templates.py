@@ -9,7 +9,10 @@ import pytest
 
 from qlora_kit import UserError
 from qlora_kit.data.chat import ChatFormat
-from qlora_kit.data.shapes import interpret
+from qlora_kit.data.marking import mark_conversations
+from qlora_kit.data.rows.columns import Columns
+from qlora_kit.data.rows.shapes import RowReader
+from qlora_kit.data.turns import Turns
 from qlora_kit.hub import Repo
 
 import tiny
@@ -17,8 +20,6 @@ from driving import learned_runs
 
 TRL = find_spec("trl")
 TEMPLATES = sorted(Path(TRL.origin).parent.glob("chat_templates/*.jinja")) if TRL else []
-# These take only lists of image and text parts, so they are not text templates.
-MULTIMODAL = ("idefics", "llava", "smolvlm.", "smolvlm_training")
 
 SCHEMA = {"type": "object", "properties": {"city": {"type": "string", "description": "Where."}}, "required": ["city"]}
 TOOLS = [{"type": "function", "function": {"name": "forecast", "description": "SECRET tool", "parameters": SCHEMA}}]
@@ -32,11 +33,25 @@ def say(role, content, **more):
 ONE = [say("user", "SECRET one"), say("assistant", "First answer.")]
 TWO = [say("user", "SECRET two"), say("assistant", "Second\n\nanswer, 42")]
 RESULT = say("tool", "SECRET result", tool_call_id="abcdefghi", name="forecast")
+OTHER_CALL = {"id": "jklmnopqr", "type": "function", "function": {"name": "forecast", "arguments": {"city": "Bergen"}}}
+RESULTS = [RESULT, say("tool", "SECRET more", tool_call_id="jklmnopqr", name="forecast")]
+
+
+def with_tools(*messages):
+    return {"messages": [ONE[0], *messages, ONE[1], *TWO], "tools": TOOLS}
+
+
 CONVERSATIONS = {
     "single turn": {"messages": ONE},
     "multi-turn": {"messages": ONE + TWO + ONE},
     "system prompt": {"messages": [say("system", "SECRET rule"), *ONE, *TWO]},
-    "tools": {"messages": [ONE[0], say("assistant", "", tool_calls=[CALL]), RESULT, ONE[1], *TWO], "tools": TOOLS},
+    "two system prompts": {"messages": [say("system", "SECRET rule"), say("developer", "SECRET second"), *ONE]},
+    "later system prompt": {"messages": [*ONE, say("system", "SECRET later"), *TWO]},
+    "two questions": {"messages": [TWO[0], *ONE]},
+    "tools": with_tools(say("assistant", "", tool_calls=[CALL]), RESULT),
+    "parallel calls": with_tools(say("assistant", "", tool_calls=[CALL, OTHER_CALL]), *RESULTS),
+    "text with a call": with_tools(say("assistant", "One moment.", tool_calls=[CALL]), RESULT),
+    "reasoning with a call": with_tools(say("assistant", "", tool_calls=[CALL], reasoning_content="Ask."), RESULT),
     "reasoning": {"messages": [ONE[0], ONE[1] | {"reasoning_content": "Let me see."}, *TWO]},
 }
 
@@ -54,44 +69,53 @@ def chat_format(path, folder):
 
 def check(chat, row):
     """Returns how the conversation was handled."""
-    conversation, tokenizer = interpret(row, {}), chat.tokenizer
-    (sequences,) = chat.mark_conversations([chat.template.turns(conversation)], learn_all=False)
+    conversation, tokenizer = RowReader(Columns()).read(row), chat.tokenizer
+    turns = Turns(chat.template, conversation)
+    (sequences,) = mark_conversations(chat, [turns.all()], learn_all=False)
     runs = [
         run for ids, learned in sequences for run in learned_runs(tokenizer, {"input_ids": ids, "learned": learned})
     ]
-    written = chat.template.adapt(conversation)
-    places = [index for index, message in enumerate(written.messages) if message["role"] == "assistant"]
-    originals = [message for message in row["messages"] if message["role"] == "assistant"]
-    for (context, text), index, message in zip(runs, places, originals, strict=True):
-        expected = tokenizer.apply_chat_template(written.messages[:index], written.tools, add_generation_prompt=True)
+    script = turns.script
+    template = chat.template.repairs.jinja * script.is_repaired + tokenizer.chat_template
+    places = [index for index, message in enumerate(script.messages) if message["role"] == "assistant"]
+    for (context, text), index in zip(runs, places, strict=True):
+        before = script.messages[:index]
+        expected = tokenizer.apply_chat_template(before, row.get("tools"), None, template, add_generation_prompt=True)
         assert context == expected["input_ids"]
-        assert message["content"] in text and message.get("reasoning_content", "") in text
-        assert "tool_calls" not in message or ("forecast" in text and "Oslo" in text)
         assert "SECRET" not in text
         assert text.endswith(tuple(tokenizer.convert_ids_to_tokens(chat.stop_ids)))
-    given = [m["content"] for m in row["messages"] if m["role"] != "assistant"] + ["SECRET tool"] * ("tools" in row)
-    assert all(any(text in tokenizer.decode(context) for context, _ in runs) for text in given)
-    return "as it is" if (written.messages, written.tools) == (conversation.messages, conversation.tools) else "as text"
+
+    learned, prompts = "".join(text for _, text in runs), "".join(tokenizer.decode(context) for context, _ in runs)
+    for message in row["messages"]:
+        cities = [call["function"]["arguments"]["city"] for call in message.get("tool_calls", ())]
+        for text in (message["content"], message.get("reasoning_content", ""), *cities):
+            assert text in (learned if message["role"] == "assistant" else prompts)
+    assert "tools" not in row or "SECRET tool" in prompts
+    return "rewritten" if script.is_repaired or script.messages != conversation.messages else "as it is"
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl")
 def test_all_templates(tmp_path, subtests):
     counts = {kind: Counter() for kind in CONVERSATIONS}
     for path in TEMPLATES:
-        if path.name.startswith(MULTIMODAL):
-            with pytest.raises(UserError, match="The chat template of"):
-                chat_format(path, tmp_path)
-            continue
         chat = chat_format(path, tmp_path)
         for kind, row in CONVERSATIONS.items():
             with subtests.test(f"{path.stem}, {kind}"):
                 try:
                     counts[kind][check(chat, row)] += 1
                 except UserError as refusal:
-                    assert "The chat template of" in str(refusal)
+                    assert "reasoning" in kind and "has thinking off" in str(refusal)
                     counts[kind]["refused"] += 1
-                    print(path.stem, kind, refusal)
     print(*(f"{kind}: {dict(count)}" for kind, count in counts.items()), sep="\n")
-    assert all(
-        count["refused"] < (0.2 if kind == "reasoning" else 0.03) * count.total() for kind, count in counts.items()
-    )
+    assert all(count["refused"] < 0.2 * count.total() for count in counts.values())
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs trl")
+@pytest.mark.parametrize("thought", ["", "That is it."])
+def test_gpt_oss_answers_on_its_final_channel_after_a_call_that_had_reasoning(tmp_path, thought):
+    chat = chat_format(TEMPLATES[0].with_name("gptoss.jinja"), tmp_path)
+    call = say("assistant", "", tool_calls=[CALL], thinking="Ask.")
+    row = {"messages": [ONE[0], call, RESULT, say("assistant", "Rain.", thinking=thought)], "tools": TOOLS}
+    last = Turns(chat.template, RowReader(Columns()).read(row)).all()[-1]
+    analysis = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant" if thought else ""
+    assert last.answer == f"{analysis}<|channel|>final<|message|>Rain.<|return|>"

@@ -9,8 +9,8 @@ from typing import Any
 import xxhash
 from transformers import AddedToken, AutoTokenizer
 
-from qlora_kit.data.shapes import Conversation
-from qlora_kit.data.template import Template, Turn
+from qlora_kit.data.conversation import Conversation
+from qlora_kit.data.template import Template
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 
@@ -25,8 +25,6 @@ BARE = (
     "{% for message in messages %}{{ message.content }}"
     "{{ {'assistant': eos_token, 'system': '\\n\\n'}.get(message.role, '') }}{% endfor %}"
 )
-
-Marked = tuple[list[int], bytearray]  # token ids, and 1 for each that is learned
 
 
 class ChatFormat:
@@ -85,46 +83,5 @@ class ChatFormat:
 
     def prompt(self, conversation: Conversation) -> list[int]:
         """The context in which the next answer is generated."""
-        adapted = self.template.adapt(conversation)
-        return self.encoder.encode([self.template.render(adapted.messages, adapted.tools, prompt=True)])[0]
-
-    def mark_conversations(self, conversations: list[list[Turn]], learn_all: bool) -> list[list[Marked]]:
-        """Each conversation's tokens: one sequence, or several if the template rewrites earlier turns."""
-        turns = [turn for conversation in conversations for turn in conversation]
-        encoded = iter(self.encoder.encode([text for t in turns for text in (t.context, t.context + t.answer)]))
-        rests = {key: self.encoder.after(*key) for key in {(turn.end, turn.rest) for turn in turns}}
-        results = []
-        for conversation in conversations:
-            sequences: list[Marked] = []
-            for turn in conversation:
-                context, ids = next(encoded), next(encoded)
-                if ids[: len(context)] != context:  # a token would span the seam, which it can't at inference
-                    ids = context + self.encoder.after(None, turn.answer)
-                previous = sequences[-1][0] if sequences else []
-                learned = sequences.pop()[1] if previous and context[: len(previous)] == previous else bytearray()
-                if learn_all and not learned:  # what an earlier sequence has learned is not learned twice
-                    learned += bytes(
-                        next((i for i, (a, b) in enumerate(zip(previous, ids, strict=False)) if a != b), 0)
-                    )
-                learned += bytes([learn_all]) * (len(context) - len(learned))
-                learned += b"\1" * (len(ids) - len(learned))
-                learned[0] = 0
-                sequences.append((ids, learned))
-            if sequences:
-                rest = rests[conversation[-1].end, conversation[-1].rest]
-                sequences[-1] = (sequences[-1][0] + rest, sequences[-1][1] + bytes(len(rest)))
-            results.append(sequences)
-        return results
-
-    def mark_texts(self, texts: list[str], max_length: int) -> list[list[Marked]]:
-        """Each text's windows. They overlap by one token, so that every token is predicted exactly once."""
-        stops = tuple(self.tokenizer.convert_ids_to_tokens(self.stop_ids))
-        end = self.tokenizer.eos_token_id if self.tokenizer.eos_token else self.stop_ids[0]
-        results = []
-        for text, ids in zip(texts, self.encoder.encode(texts), strict=True):
-            ids = ids if ids[:1] == self.bos else self.bos + ids
-            ids = ids if text.rstrip().endswith(stops) else [*ids, end]
-            starts = range(0, len(ids) - 1, max_length - 1) if text.strip() else ()
-            windows = [ids[start : start + max_length] for start in starts]
-            results.append([(window, bytearray(b"\0" + b"\1" * (len(window) - 1))) for window in windows])
-        return results
+        script = self.template.script(conversation)
+        return self.encoder.encode([self.template.render(script, script.messages, prompt=True)])[0]

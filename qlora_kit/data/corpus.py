@@ -8,13 +8,18 @@ import numpy as np
 import xxhash
 
 from qlora_kit.config import Data, Source
+from qlora_kit.console import listed, say
 from qlora_kit.data.chat import ChatFormat
-from qlora_kit.data.sources import open_source
-from qlora_kit.data.store import Reading, Store
+from qlora_kit.data.preparation import Reading
+from qlora_kit.data.reading.sources import open_source
+from qlora_kit.data.rows.columns import Columns
+from qlora_kit.data.store import Store
 from qlora_kit.errors import UserError
 from qlora_kit.packing import Example
 
 MAX_LEFT_OUT = 0.05
+MOST_REPEATS = 10_000_000  # that mixing may add to an epoch
+TEXT_WINDOW = 2048  # tokens, unless data.max_length says otherwise
 
 # An item is what `batch_size` counts: a window of text, or a conversation with all of its sequences.
 ITEM = np.dtype(
@@ -51,30 +56,50 @@ class Corpus:
         return self.stores[self.items["store"][index]].name, int(self.items["row"][index])
 
     @property
+    def columns(self) -> tuple[list[str], list[str]]:
+        """Those that some row uses, and the others."""
+        used = {name: None for store in self.stores for name, is_used in store.is_used.items() if is_used}
+        return list(used), list({name: None for store in self.stores for name in store.is_used if name not in used})
+
+    @property
     def fingerprint(self) -> str:
         return xxhash.xxh3_128_hexdigest(self.items["digest"].tobytes() + self.items["tokens"].tobytes())
 
 
-def load_data(data: Data, chat: ChatFormat, context: int, seed: int) -> tuple[Corpus, Corpus | None]:
-    train = read_sources(data.train, data, chat, context)
+def load_data(data: Data, chat: ChatFormat, context: int, seed: int, text_window: int) -> tuple[Corpus, Corpus | None]:
+    train = read_sources(data.train, data, chat, context, text_window, is_training=True)
     validation = None
     if isinstance(data.eval, float):
         train, validation = _hold_out(train, data.eval, seed)
     elif data.eval:
-        validation = read_sources(data.eval, data, chat, context)
+        validation = read_sources(data.eval, data, chat, context, text_window)
     if any(source.weight for source in data.train):
         train = _mix(train, [source.weight or 1.0 for source in data.train], seed)
     return train, validation
 
 
-def read_sources(sources: list[Source], data: Data, chat: ChatFormat, context: int) -> Corpus:
-    corpus = Corpus([], np.empty(0, ITEM), data.max_length or context)
-    kept = []
+def read_sources(
+    sources: list[Source],
+    data: Data,
+    chat: ChatFormat,
+    context: int,
+    text_window: int = TEXT_WINDOW,
+    is_training: bool = False,
+) -> Corpus:
+    corpus, truncate = Corpus([], np.empty(0, ITEM), data.max_length or context), data.too_long == "truncate"
+    window, kept = data.max_length or min(context, text_window), []
     for number, source in enumerate(sources):
-        columns = source.columns or data.columns
-        for part in open_source(source, columns):
-            store = Store(part, Reading(chat, columns, data.system, data.learn == "all", corpus.max_length))
-            items, left_out = _select(store, corpus.max_length, data.too_long == "truncate")
+        columns = Columns(source.columns or data.columns, data.ignore)
+        reading = Reading(
+            chat, columns, data.system, data.learn == "all", window, None if truncate else corpus.max_length
+        )
+        stores = [Store(part, reading) for part in open_source(source, columns.count_in, is_training)]
+        if empty := [store.name for store in stores if not len(store.table)]:
+            if len(empty) == len(stores):
+                raise UserError(f"{listed(empty)} has no rows.")
+            say(f"Skipping, as empty: {listed(empty)}.")
+        for store in (store for store in stores if len(store.table)):
+            items, left_out = _select(store, corpus.max_length, truncate)
             items["source"], items["store"] = number, len(corpus.stores)
             corpus.stores.append(store)
             corpus.left_out += left_out
@@ -96,14 +121,12 @@ def _select(store: Store, max_length: int, truncate: bool) -> tuple[np.ndarray, 
     first_learned = np.minimum.reduceat(store.column("first_learned"), starts)
     is_long = longest > max_length
     is_kept = (first_learned >= 0) & (first_learned < max_length if truncate else ~is_long)
+    noted = np.flatnonzero(is_long | ~is_kept)
+    conditions = [is_kept[noted], is_long[noted], store.column("is_bad")[starts[noted]]]
+    reasons = np.select(conditions, ["truncated", "too long", "labelled bad"], "nothing to learn").tolist()
     left_out = [
-        {
-            "file": store.name,
-            "row": int(items["row"][index]),
-            "tokens": int(longest[index]),
-            "reason": "truncated" if is_kept[index] else "too long" if is_long[index] else "nothing to learn",
-        }
-        for index in np.flatnonzero(is_long | ~is_kept)
+        {"file": store.name, "row": int(items["row"][index]), "tokens": int(longest[index]), "reason": reason}
+        for index, reason in zip(noted, reasons, strict=True)
     ]
     return items[is_kept], left_out
 
@@ -117,6 +140,8 @@ def _check_left_out(corpus: Corpus, too_long: str) -> None:
             f"{long[0]['file']}, row {long[0]['row']}. Raise data.max_length (the longest has "
             f"{max(row['tokens'] for row in long):,}), or set data.too_long to drop or truncate."
         )
+    if not len(corpus) and not empty:
+        raise UserError("Every row is labelled as a bad answer, so there is nothing to learn.")
     if len(empty) > MAX_LEFT_OUT * rows or not len(corpus):
         raise UserError(
             f"{len(empty):,} of {rows:,} rows have nothing to learn (no answer, an empty one, or a weight of 0), "
@@ -138,6 +163,11 @@ def _mix(corpus: Corpus, weights: list[float], seed: int) -> Corpus:
     """Weights are shares of an epoch. No row is dropped to reach them: the sources that fall short are repeated."""
     groups = [corpus.items[corpus.items["source"] == number] for number in range(len(weights))]
     scale = max(len(group) / weight for group, weight in zip(groups, weights, strict=True))
+    if (repeats := scale * sum(weights) - len(corpus)) > MOST_REPEATS:
+        raise UserError(
+            f"To reach the sources' weights, an epoch would need {repeats:,.0f} repeated rows; the limit is "
+            f"{MOST_REPEATS:,}. Weights are shares of an epoch, so bring them nearer to the sources' sizes."
+        )
     random = np.random.default_rng(seed)
     mixed, places = [], []
     for group, weight in zip(groups, weights, strict=True):

@@ -41,13 +41,17 @@ class Encoder:
         # A token that swallows the space before it, or is matched after normalization, is no clean cut.
         self._cut = re.compile(_any_of(t.content for t in control if not (t.lstrip or t.normalized or t.single_word)))
 
+    def starts_afresh_at(self, token: str) -> bool:
+        """Whether what comes before that token has no bearing on the tokens from there on."""
+        return bool(self._cut.fullmatch(token))
+
     def escape(self, value: Any) -> Any:
         """Mark the control tokens that a message spells, at any depth, so that they stay text."""
         if isinstance(value, str):
             return self.control.sub(lambda found: found[0][0] + ESCAPE + found[0][1:], value)
         if isinstance(value, dict):
             return {self.escape(key): self.escape(item) for key, item in value.items()}
-        return [self.escape(item) for item in value] if isinstance(value, list) else value
+        return [self.escape(item) for item in value] if isinstance(value, list | tuple) else value
 
     def encode(self, texts: list[str]) -> list[list[int]]:
         cuts = [[0, *(found.start() for found in self._cut.finditer(text) if found.start()), None] for text in texts]

@@ -7,7 +7,9 @@ from typing import Any
 from transformers import TextStreamer
 
 from qlora_kit.console import printable, say
-from qlora_kit.data.shapes import Message, interpret
+from qlora_kit.data.conversation import Message
+from qlora_kit.data.rows.columns import Columns
+from qlora_kit.data.rows.shapes import RowReader
 from qlora_kit.errors import UserError
 from qlora_kit.models import LoadedModel
 
@@ -36,7 +38,7 @@ class Chat:
 
     def _answer(self, messages: list[Message]) -> str:
         chat, window = self.model.chat, self.model.base.context
-        prompt = chat.prompt(interpret({"messages": messages}, {}, self.system))  # type: ignore[arg-type]
+        prompt = chat.prompt(RowReader(Columns(), self.system).read({"messages": messages}))  # type: ignore[arg-type]
         room = min(self.max_new_tokens, window - len(prompt))
         if room < 1:
             raise UserError(f"The conversation has {len(prompt):,} tokens, and the model's window holds {window:,}.")

@@ -1,6 +1,5 @@
 """`qlora-kit compare`: how far a second model's predictions are from a first one's."""
 
-import math
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -11,6 +10,7 @@ from qlora_kit.console import printable, table
 from qlora_kit.data.corpus import Corpus
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.errors import UserError
+from qlora_kit.evaluation.results import perplexity
 from qlora_kit.kernels.head import divergence
 from qlora_kit.models import LoadedModel
 from qlora_kit.packing import Pack
@@ -67,4 +67,4 @@ def compare(first: LoadedModel, second: LoadedModel, corpus: Corpus) -> Comparis
         index, example = owned[place]
         text = first.chat.tokenizer.decode(example.ids[example.targets[:20]])
         worst.append({"row": corpus.where(index)[1], "kl": float(sums[place, 0] / counts[place]), "text": text})
-    return Comparison(kl, agreement, [math.exp(-logprob) for logprob in logprobs], int(counts.sum()), worst)
+    return Comparison(kl, agreement, [perplexity(-logprob) for logprob in logprobs], int(counts.sum()), worst)

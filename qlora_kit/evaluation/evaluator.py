@@ -1,15 +1,15 @@
 """`qlora-kit eval`: run tasks on a model and, if it has an adapter, on its base."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
 
 from qlora_kit import atomic
 from qlora_kit.console import say
-from qlora_kit.data.files import SUFFIXES, suffix
+from qlora_kit.data.reading.files import SUFFIXES, suffix, uncompressed
 from qlora_kit.errors import UserError
+from qlora_kit.evaluation.reading import HowToRead
 from qlora_kit.evaluation.results import Evaluation, TaskResult
 from qlora_kit.evaluation.tasks import file_task
 from qlora_kit.models import LoadedModel, ModelSource
@@ -18,24 +18,13 @@ SETS = {"qlora": ["winogrande", "hellaswag", "piqa", "arc_easy", "arc_challenge"
 
 
 class Evaluator:
-    def __init__(
-        self,
-        tasks: Sequence[str],
-        model: ModelSource,
-        shots: int = 0,
-        limit: int | None = None,
-        columns: Mapping[Any, str] | None = None,
-        system: str | None = None,
-    ):
+    def __init__(self, tasks: Sequence[str], model: ModelSource, how: HowToRead, shots: int = 0):
         """Tasks are read and checked here, before the model's weights load."""
         names = [name for task in tasks for name in SETS.get(task, [task])]
         if not names or not all(names):
             raise UserError("Name at least one task: a file, or a task of lm-evaluation-harness.")
         paths = [name for name in names if suffix(Path(name)) in SUFFIXES]
-        self.files = {
-            Path(path.removesuffix(".gz")).stem: file_task(path, model, shots, limit, columns or {}, system)
-            for path in paths
-        }
+        self.files = {uncompressed(Path(path)).stem: file_task(path, model, shots, how) for path in paths}
         by_name = [name for name in names if name not in paths]
         if len(self.files.keys() | set(by_name)) < len(names):
             raise UserError("Two tasks have the same name; a file's is its stem.")
@@ -45,8 +34,9 @@ class Evaluator:
                 raise UserError(f"'{by_name[0]}' is no data file. For the harness's tasks: pip install lm-eval")
             from qlora_kit.evaluation.harness import HarnessTasks
 
-            self.harness = HarnessTasks(by_name, shots, limit)
-        self.settings = {"shots": shots, "limit": limit, "system": model.system if system is None else system}
+            self.harness = HarnessTasks(by_name, shots, how.limit)
+        system = model.system if how.system is None else how.system
+        self.settings = {"shots": shots, "limit": how.limit, "system": system}
 
     def __call__(self, model: LoadedModel, with_base: bool = True) -> Evaluation:
         if model.engine.paths.rejected:

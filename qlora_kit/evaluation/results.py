@@ -9,6 +9,11 @@ import numpy as np
 from qlora_kit.console import table
 
 
+def perplexity(loss: float) -> float:
+    """That of a long continuation can be past any float."""
+    return math.exp(loss) if loss < 700 else math.inf
+
+
 @dataclass
 class Measure:
     """sum(values) / sum(weights), with one of each for every example. A loss is weighted by its tokens."""
@@ -45,8 +50,10 @@ class TaskResult:
     def figures(self) -> dict[str, Any]:
         figures: dict[str, Any] = {}
         for name, measure in self.measures.items():
-            is_mean = isinstance(measure, Measure)
-            figures |= {name: measure.mean, f"{name}_stderr": measure.stderr} if is_mean else {name: measure}  # type: ignore[union-attr]
+            if isinstance(measure, Measure):
+                figures |= {name: measure.mean, f"{name}_stderr": measure.stderr}
+            else:
+                figures[name] = measure if math.isfinite(measure) else None
         return figures
 
     def __sub__(self, other: "TaskResult") -> "TaskResult":
@@ -96,5 +103,5 @@ class Evaluation:
 
 def _cell(measure: Measure | float, sign: str) -> str:
     if not isinstance(measure, Measure):
-        return f"{measure:{sign}.4f}"
+        return f"{measure:{sign}.4f}" if abs(measure) < 1e9 else f"{measure:{sign}.3g}"
     return f"{measure.mean:{sign}.4f}" + ("" if measure.stderr is None else f" ± {measure.stderr:.4f}")

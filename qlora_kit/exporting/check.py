@@ -11,7 +11,7 @@ from torch.nn.utils.parametrize import register_parametrization
 from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GgufConfig, LlamaConfig
 
 from qlora_kit.backend import release_memory
-from qlora_kit.data.shapes import Conversation
+from qlora_kit.data.conversation import Conversation
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
 from qlora_kit.kernels.head import divergence

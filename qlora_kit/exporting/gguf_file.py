@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from qlora_kit.console import progress
-from qlora_kit.data.shapes import Conversation
+from qlora_kit.data.conversation import Conversation
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.gguf_vocabulary import CONVERTER, add_vocabulary
 from qlora_kit.exporting.merge import Merged
@@ -127,9 +127,8 @@ def modelfile(model: ModelSource, file: str) -> str:
 
     def around(*roles: str) -> list[str]:
         messages: list[Any] = [{"role": role, "content": "Qtext"} for role in roles]
-        text = chat.template.render(
-            chat.template.adapt(Conversation(messages, [False] * len(roles))).messages, prompt=True
-        )
+        script = chat.template.script(Conversation(messages, [False] * len(roles)))
+        text = chat.template.render(script, script.messages, prompt=True)
         return text.removeprefix(chat.tokenizer.decode(chat.bos)).split("Qtext")
 
     before_system, after_system, _ = around("system", "user")

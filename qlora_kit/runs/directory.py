@@ -14,6 +14,7 @@ import yaml
 
 from qlora_kit import atomic
 from qlora_kit.config import Config
+from qlora_kit.data.corpus import TEXT_WINDOW
 from qlora_kit.errors import UserError
 from qlora_kit.runs.provenance import FORMAT, check_format
 
@@ -35,6 +36,7 @@ class Identity:
     contents: dict[str, str | None]  # hashes, by what they are of
     steps: int
     started: datetime
+    text_window: int
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -43,6 +45,15 @@ class Identity:
         flat = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
         free = FREE if self.config.train.patience else (*FREE, "train.eval_every")
         return {key: value for key, value in flat.items() if not key.startswith(free)}
+
+
+@dataclass
+class Kept:
+    """What a run stays with from its first sitting on. The defaults are a new run's."""
+
+    today: datetime | None = None
+    commit: str | None = None  # of the base, even if the model's branch has moved since
+    text_window: int | None = TEXT_WINDOW  # None is the model's whole context, as runs of format 1 have it
 
 
 class RunDirectory:
@@ -91,13 +102,11 @@ class RunDirectory:
         has_begun = self.checkpoints.exists() or self.adapter.exists() or (metrics.exists() and metrics.stat().st_size)
         self.info = info if has_begun and not restart else {}
 
-    @property
-    def today(self) -> datetime | None:
-        return datetime.fromisoformat(self.info["started"]) if self.info else None
-
-    def commit_of(self, config: Config) -> str | None:
-        """A run stays with the commit that it started on, even if the model's branch has moved since."""
-        return self.info["revision"] if not config.revision and self.info.get("model") == config.model else None
+    def kept(self, config: Config) -> Kept:
+        if not self.info:
+            return Kept()
+        commit = self.info["revision"] if not config.revision and self.info.get("model") == config.model else None
+        return Kept(datetime.fromisoformat(self.info["started"]), commit, self.info.get("text_window"))
 
     def is_finished(self, run: Identity) -> bool:
         """Raises if the folder holds another run than this one."""
@@ -126,11 +135,11 @@ class RunDirectory:
     def begin(self, run: Identity, left_out: list[dict[str, Any]]) -> None:
         """Called once the job is sure to start, so that a mistake in a restart costs no earlier run."""
         with atomic.writing(self.path):
-            for path in [*self.path.glob(f"{atomic.PARTIAL}*"), *self.checkpoints.glob(f"{atomic.PARTIAL}*")]:
-                atomic.remove(path)
+            atomic.sweep(self.checkpoints)
             for name in () if self.info else OURS:
                 atomic.remove(self.path / name)
         new = {"format": FORMAT, "id": uuid4().hex[:12], "started": run.started.isoformat()}
+        new["text_window"] = run.text_window
         origin = {"model": run.model, "revision": run.revision, "contents": run.contents}
         self.info = new | self.info | origin | {"settings": run.settings, "steps": run.steps}
         self.mark(finished=False)

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ValidationError
 from transformers import GenerationConfig
 
-from qlora_kit.config import Column, Data, Quantization
+from qlora_kit.config import Data, NamedColumns, Quantization
 from qlora_kit.console import say
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.errors import UserError
@@ -25,7 +25,9 @@ class Provenance(BaseModel):
     fingerprint: str
     quantization: Quantization
     system: str | None
-    columns: dict[Column, str]
+    columns: NamedColumns
+    source_columns: list[NamedColumns] = []  # of the sources that have their own
+    ignore: list[str] = []
     step: int | None
 
     @staticmethod
@@ -37,6 +39,8 @@ class Provenance(BaseModel):
             quantization=base.quantization,
             system=data.system if data else None,
             columns=data.columns if data else {},
+            source_columns=[source.columns for source in data.train if source.columns] if data else [],
+            ignore=data.ignore if data else [],
             step=step,
         )
 
@@ -57,7 +61,9 @@ class Provenance(BaseModel):
         (folder / "generation_config.json").write_text(
             GenerationConfig(**defaults | {"eos_token_id": chat.stop_ids}).to_json_string(), "utf-8"
         )
-        (folder / "README.md").write_text(model_card(self.base, self.quantization, self.step, self.system, library, usage), "utf-8")
+        (folder / "README.md").write_text(
+            model_card(self.base, self.quantization, self.step, self.system, library, usage), "utf-8"
+        )
 
 
 def check_format(values: dict[str, Any], where: object) -> None:

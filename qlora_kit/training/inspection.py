@@ -11,6 +11,7 @@ from qlora_kit.packing import Example, computed_rows
 from qlora_kit.training.setup import TrainingSetup
 
 SHOWN, SAMPLED_STEPS, LONGEST_RUN = 3, 200, 1200
+SPELLED = "«as text: "
 
 
 class Inspection:
@@ -46,6 +47,7 @@ class Inspection:
             "lengths": dict(zip(("shortest", "median", "90%", "99%", "longest"), spread, strict=True)),
             "learned tokens": learned / tokens,
             "shared tokens": (needed - computed) / tokens,
+            "columns": setup.columns(),
             "left out": sum(row["reason"] != "truncated" for row in setup.left_out),
             **setup.counts(),
         }
@@ -55,11 +57,15 @@ class Inspection:
         for index in np.unique(np.linspace(0, len(corpus) - 1, SHOWN).astype(int)):
             for example in corpus.examples([index]):
                 file, row = corpus.where(index)
-                title = f"--- {file}, row {row}: {len(example.ids):,} tokens, {len(example.targets):,} learned"
+                title = (
+                    f"--- {printable(file)}, row {row}: {len(example.ids):,} tokens, {len(example.targets):,} learned"
+                )
                 blocks.append(f"{title}\n{self._marked(example, colour)}")
         blocks.append(table([(name, _shown(value)) for name, value in self.statistics().items()]))
         if self.setup.left_out:
-            blocks.append("\n".join("{file}, row {row}: {reason}".format(**row) for row in self.setup.left_out[:5]))
+            blocks += [
+                printable("\n".join("{file}, row {row}: {reason}".format(**row) for row in self.setup.left_out[:5]))
+            ]
         return "\n\n".join(blocks)
 
     __str__ = text
@@ -67,14 +73,29 @@ class Inspection:
     def _marked(self, example: Example, colour: bool) -> str:
         text = ""
         for is_learned, run in groupby(zip(example.learned, example.ids.tolist(), strict=True), lambda pair: pair[0]):
-            piece = printable(self.setup.chat.tokenizer.decode([id_ for _, id_ in run]))
+            piece = printable(self._decoded([id_ for _, id_ in run]))
             if len(piece) > LONGEST_RUN:
                 piece = f"{piece[: LONGEST_RUN // 2]} [...] {piece[-LONGEST_RUN // 2 :]}"
-            text += piece if not is_learned else f"\033[32m⟦{piece}⟧\033[0m" if colour else f"⟦{piece}⟧"
+            if is_learned:
+                piece = f"\033[32m⟦{piece}⟧\033[0m" if colour else f"⟦{piece}⟧"
+            text += piece
+        return text
+
+    def _decoded(self, ids: list[int]) -> str:
+        """Text that only spells a control token is marked, so that it can't be taken for the token."""
+        tokenizer, encoder = self.setup.chat.tokenizer, self.setup.chat.encoder
+        control, text = set(tokenizer.convert_tokens_to_ids(list(encoder.control_tokens))), ""
+        if len(encoder.control.findall(whole := tokenizer.decode(ids))) == sum(id_ in control for id_ in ids):
+            return whole
+        for is_control, run in groupby(ids, lambda id_: id_ in control):
+            piece = tokenizer.decode(list(run))
+            text += piece if is_control else encoder.control.sub(lambda found: f"{SPELLED}{found[0]}»", piece)
         return text
 
 
 def _shown(value: Any) -> str:
+    if isinstance(value, str):
+        return printable(value)
     if isinstance(value, dict):
         return ", ".join(f"{name} {count:,}" for name, count in value.items())
     return f"{value:.1%}" if isinstance(value, float) else f"{value:,}"

@@ -2,7 +2,6 @@
 
 import math
 from collections import Counter
-from datetime import datetime
 from pathlib import Path
 
 import numpy as np
@@ -13,30 +12,33 @@ from qlora_kit.adapters.attaching import read_config, trained_ids
 from qlora_kit.adapters.targets import targeted_layers
 from qlora_kit.backend import Backend
 from qlora_kit.config import Config, Lora
+from qlora_kit.console import listed
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.corpus import Batches, load_data
 from qlora_kit.engine.memory.budget import STEPS_SAMPLED, Workload
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
 from qlora_kit.packing import Group, each_alone
-from qlora_kit.runs.directory import Identity
+from qlora_kit.runs.directory import Identity, Kept
 from qlora_kit.runs.provenance import find_adapter
 from qlora_kit.training.objectives import Supervised
 from qlora_kit.weights.base import Base
 
 
 class TrainingSetup:
-    def __init__(self, config: Config, backend: Backend, today: datetime | None = None, commit: str | None = None):
-        """A resumed run passes the day and the base's commit that it started with."""
+    def __init__(self, config: Config, backend: Backend, kept: Kept | None = None):
+        kept = kept or Kept()
         data, train = config.data, config.train
         self.base = Base(
-            find_repo(config.model, commit or config.revision, config.trust_remote_code), config.quantization, backend
+            find_repo(config.model, kept.commit or config.revision, config.trust_remote_code),
+            config.quantization,
+            backend,
         )
         self.start = find_adapter(config.lora.init_from, config.trust_remote_code) if config.lora.init_from else None
         if self.start and Path(self.start.name).is_relative_to(Path(config.output_dir).resolve()):
             raise UserError("lora.init_from lies inside output_dir, where the run would replace it. Set another.")
         tokenizer = self.start if self.start and self.start.file("tokenizer_config.json") else self.base.repo
-        self.chat = ChatFormat(tokenizer, data.chat_template, data.template_args, data.added_tokens, today)
+        self.chat = ChatFormat(tokenizer, data.chat_template, data.template_args, data.added_tokens, kept.today)
         lora = self._inherit(config.lora, self.start) if self.start else config.lora
         self.config = config.model_copy(update={"quantization": self.base.quantization, "lora": lora})
 
@@ -49,10 +51,11 @@ class TrainingSetup:
         self.trainable = sum(lora.r * sum(layer.weight.shape) for layer in layers.values())
         self.trainable += token_rows * self.base.text_config.hidden_size
 
-        self.train, self.validation = load_data(data, self.chat, self.base.context, train.seed)
+        self.text_window = kept.text_window or self.base.context
+        self.train, self.validation = load_data(data, self.chat, self.base.context, train.seed, self.text_window)
         self.objective = Supervised()
         self.batches = Batches(self.train, train.batch_size, train.shuffle, train.seed)
-        self.steps = train.max_steps or math.ceil(round(train.epochs * self.batches.per_epoch, 6))
+        self.steps = train.max_steps or max(1, math.ceil(round(train.epochs * self.batches.per_epoch, 6)))
 
     def _adapted(self, start: Repo) -> dict[str, torch.nn.Module]:
         config = read_config(start)
@@ -98,11 +101,17 @@ class TrainingSetup:
             "validation data": self.validation.fingerprint if self.validation else None,
         }
         repo = self.base.repo
-        return Identity(self.config, repo.name, repo.revision, contents, self.steps, self.chat.template.today)
+        return Identity(
+            self.config, repo.name, repo.revision, contents, self.steps, self.chat.template.today, self.text_window
+        )
 
     @property
     def left_out(self) -> list[dict[str, object]]:
         return self.train.left_out + (self.validation.left_out if self.validation else [])
+
+    def columns(self) -> str:
+        used, unused = self.train.columns
+        return listed(used) + (f"; not used: {listed(unused)}" if unused else "")
 
     def counts(self) -> dict[str, int]:
         digests = self.train.items["digest"]
@@ -110,5 +119,6 @@ class TrainingSetup:
         return {
             "duplicates": len(originals) - len(np.unique(digests)),
             "also in eval": int(np.isin(self.validation.items["digest"], digests).sum()) if self.validation else 0,
+            "rejected answers, which are not learned": sum(store.rejected for store in self.train.stores),
             **Counter(str(row["reason"]) for row in self.left_out),
         }

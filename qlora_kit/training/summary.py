@@ -25,6 +25,7 @@ def opening_summary(setup: TrainingSetup, engine: Engine) -> str:
         ("path", engine.paths),
         ("trainable", f"{trainable:,} parameters (rank {setup.config.lora.r}{tokens})"),
         ("data", _data(setup)),
+        ("columns", setup.columns()),
         ("steps", f"{setup.steps:,}, of {counted(setup.config.train.batch_size, 'example')}"),
     ]
     return table(rows)

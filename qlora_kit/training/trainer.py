@@ -15,6 +15,7 @@ from qlora_kit.engine.memory.budget import TrainingBudget
 from qlora_kit.engine.memory.report import expected_planner
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.evaluator import Evaluator
+from qlora_kit.evaluation.reading import HowToRead
 from qlora_kit.models import LoadedModel, ModelSource
 from qlora_kit.ranks import Ranks, own_backend
 from qlora_kit.runs.checkpoints import load_checkpoint, save_checkpoint
@@ -37,7 +38,7 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
             stack.enter_context(directory.claimed(restart))
         directory.info = ranks.from_main(directory.info)
         with ranks.one_for_each_machine_first():
-            setup = TrainingSetup(config, own_backend(), directory.today, directory.commit_of(config))
+            setup = TrainingSetup(config, own_backend(), directory.kept(config))
         if len(set(ranks.gather(setup.train.fingerprint))) > 1:
             raise UserError("The processes read different training data. Give every machine the same files.")
         run = Run(directory.path)
@@ -49,7 +50,7 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
                 "`tasks` run in one process, which a sharded base doesn't allow. Use `qlora-kit eval` after."
             )
         source = ModelSource(setup.base, setup.chat, None, Provenance.of(setup.base, config.data), directory.path)
-        evaluator = Evaluator(config.tasks, source) if config.tasks else None
+        evaluator = Evaluator(config.tasks, source, HowToRead()) if config.tasks else None
 
         adapted, loop = _load(setup, ranks, lender, stack)
         _resume(loop, directory)

@@ -38,7 +38,7 @@ def test_each_epoch_has_every_example_once_in_a_new_order(config):
 
 
 def test_many_batches_keep_their_rows_in_order(config, monkeypatch):
-    monkeypatch.setattr("qlora_kit.data.store.BATCH_ROWS", 3)
+    monkeypatch.setattr("qlora_kit.data.preparation.BATCH_ROWS", 3)
     config["data"]["train"] = rows = tiny.pairs(40, seed=11)
     inspection = qlora_kit.inspect(config)
     for number, (row, example) in enumerate(zip(rows, inspection.examples(), strict=True), 1):

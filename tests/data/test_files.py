@@ -10,7 +10,7 @@ import pytest
 
 import qlora_kit
 from qlora_kit import UserError
-from qlora_kit.data.files import MAX_ROW
+from qlora_kit.data.reading.lines import MAX_ROW
 
 import tiny
 
@@ -52,6 +52,13 @@ SAVED = {
     "array.json": json.dumps(DICTS, indent=2),
     "wrapped.json": json.dumps({"data": DICTS}, indent=2),
     "zipped.jsonl.gz": gzip.compress(LINES.encode()),
+    "zipped.csv.zst": pa.compress(CSV.encode(), "zstd", asbytes=True),
+    "minified.json": json.dumps({"version": 2, "data": DICTS}),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in DICTS),
+    "joined.csv": "\ufeff" + CSV.replace("007", "\ufeffprompt,completion\n007"),
+    "joined.jsonl": "".join("\ufeff" + line for line in LINES.splitlines(keepends=True)),
+    "number.jsonl": LINES.replace('"1.10"', "1.10"),
+    "number.json": json.dumps(DICTS).replace('"1.10"', "1.10"),
     "qa.jsonl": LINES.replace("prompt", "Question").replace("completion", "answer"),
     "io.jsonl": LINES.replace("prompt", "input").replace("completion", "output"),
 }
@@ -62,11 +69,23 @@ def test_the_same_examples(texts, name):
     assert texts(name, SAVED[name]) == EXPECTED
 
 
+def test_a_quote_is_text_in_a_tsv_file_that_quotes_nothing(marked):
+    assert marked("a.tsv", 'prompt\tcompletion\n"Hi" I said\ta\n"open\tb\n') == [
+        'U:"Hi" I said¶A:⟦a¶⟧',
+        'U:"open¶A:⟦b¶⟧',
+    ]
+
+
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_another_encoding_is_refused_until_it_is_named(texts, encoding):
     with pytest.raises(UserError, match="encoding"):
         texts("a.csv", CSV.encode(encoding))
     assert texts("a.csv", None, f"data.train.encoding={encoding}") == EXPECTED
+
+
+def test_whole_emoji_on_one_long_line_are_not_taken_for_halves(marked):
+    rows = [{"prompt": "😀" * 30 + "\\ud83d" + "x" * (n % 7), "completion": "a"} for n in range(4000)]
+    assert marked("one-line.json", json.dumps(rows)) == [f"U:{row['prompt']}¶A:⟦a¶⟧" for row in rows]
 
 
 def test_other_sources(texts, tmp_path, monkeypatch):
@@ -98,7 +117,7 @@ def test_shapes_agree(texts):
     parts = [{"type": "text", "text": "do\n\n"}, {"type": "text", "text": "this"}]
     rows = [
         {"messages": chat},
-        {"messages": json.dumps(chat), "system": "the row's own comes first"},
+        {"messages": json.dumps(chat), "system": "S"},
         {"messages": [system, {"role": "user", "content": parts}, chat[2]]},
         {"conversations": [{"from": "human", "value": "do\n\nthis"}, {"from": "gpt", "value": "A"}], "system": "S"},
         {"instruction": "do", "input": "this", "output": "A"},
@@ -146,18 +165,26 @@ BAD = {
     "role.jsonl": ('{"messages": [{"role": "usr", "content": "a"}]}', "row 1: message 1 has the unknown role 'usr'"),
     "image.jsonl": ('{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "only text"),
     "half-emoji.jsonl": ('{"text": "\\ud83d"}', "row 1: .*surrogates"),
+    "half-emoji.json": ('[{"text": "a \\ud83d b"}]', "line 1: .ud83d is half of a character"),
     "deep.jsonl": ('{"text": ' + "[" * 100_000, "line 1: its nesting is over the limit"),
     "deep-answer.jsonl": ('{"prompt": "a", "completion": ' + "[" * 99 + "]" * 99 + "}", "row 1: the nesting"),
     "huge.jsonl": ('{"text": "' + "a" * MAX_ROW + '"}', "line 1: it is over the limit"),
     "commas.csv": (CSV + "one, two,three\n", "line 6: it has 3 cells"),
     "short.csv": (CSV + "one\n", "line 6: it has 1 cells"),
     "quote.csv": (CSV + '"open,a\nb,c\n', "line 6: .*double quotes"),
+    "stray.csv": ('prompt,completion\na,"5 inch\nb,c\nd,a 6"\n', "line 2: a double quote here is not closed"),
+    "cell-like-a-header.csv": ("text,label\ntext,spam\nhello,ham\n", "unclear what to learn"),
+    "escapes.jsonl": ('{"\\u001b[2J": 1}', r"found: \\x1b\[2J"),
+    "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-12], "Can't read"),
+    "garbled.jsonl.gz": (gzip.compress(LINES.encode())[:12] + b"garbled" * 9, "Can't read"),
+    "broken.json": (json.dumps(DICTS, indent=2).replace('"007",', '"007"'), "line 8: not valid JSON"),
     "twice.csv": ("prompt,completion,Prompt\na,b,c\n", "two columns are named 'prompt'"),
     "same-twice.csv": ("prompt,completion,prompt\na,b,c\n", "two columns are named 'prompt'"),
     "labelled.csv": ("text,category\na,b\n", "prompt: text, completion: category"),
     "unknown.csv": ("Title\nfoo;bar\na;b\n", "line 2: .*found: foo, bar"),
     "empty.jsonl": ("\n", "has no rows"),
-    "sheet.xlsx": ("PK", "can't read '.xlsx'"),
+    "sheet.xlsx": ("PK", "no Excel workbook"),
+    "old-sheet.xls": ("PK", "can't read '.xls'"),
     "cut.parquet": ("PAR1", "Can't read"),
 }
 

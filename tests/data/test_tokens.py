@@ -9,6 +9,7 @@ from transformers import AutoTokenizer
 
 import qlora_kit
 from qlora_kit import UserError
+from qlora_kit.data.template import Template
 
 import tiny
 from driving import learned_runs
@@ -18,6 +19,7 @@ TURNS = [
     for role, text in zip(["user", "assistant"] * 2, ["q1", "a1", "q2", "a2"], strict=True)
 ]
 FORGETS = tiny.CHATML.replace("m.content", "(m.content if loop.last else m.content.split('</think>')[-1])")
+NUMBERED = tiny.CHATML.replace("m.content", "(loop.index|string if m.role == 'user' else '') + m.content")
 DATED = "{{ '<|im_start|>system\\n' + strftime_now('%d %b %Y') + '<|im_end|>' }}" + tiny.CHATML
 
 
@@ -128,6 +130,38 @@ def test_long_text_is_split_and_nothing_is_lost(read):
     assert "".join(answers(tokenizer, examples)) == text + "<|im_end|>"
 
 
+def test_text_is_cut_at_2048_tokens_however_long_the_context_is(marked, config, tmp_path):
+    config["model"] = tiny.make_model(tmp_path / "model", max_position_embeddings=2**17)
+    long = " ".join(tiny.sentences(500))
+    config["data"]["train"] = [{"text": long}, {"prompt": "a", "completion": long}]
+    *windows, conversation = (len(example["input_ids"]) for example in qlora_kit.inspect(config).examples())
+    assert (len(windows), windows[0]) == (2, 2048) and conversation > 2048
+
+
+@pytest.mark.parametrize("template", [tiny.CHATML, FORGETS, NUMBERED])
+def test_a_long_conversation_has_the_tokens_of_its_prompts(read, template):
+    texts = [f"<think>hm</think>{text}" if n % 14 == 13 else text for n, text in enumerate(tiny.sentences(70))]
+    turns = [{"role": ("user", "assistant")[n % 2], "content": text} for n, text in enumerate(texts)]
+    tokenizer, examples = read([{"messages": turns}], template=template)
+    expected = [
+        (tokenizer.apply_chat_template(turns[:n], add_generation_prompt=True)["input_ids"], texts[n] + "<|im_end|>")
+        for n in range(1, 70, 2)
+    ]
+    assert [run for example in examples for run in learned_runs(tokenizer, example)] == expected
+
+
+@pytest.mark.parametrize(("template", "max_length"), [(tiny.CHATML, 10**6), (FORGETS, 999)])
+def test_the_work_on_a_conversation_is_linear_in_its_length(read, monkeypatch, template, max_length):
+    rendered, render = [], Template.render
+    monkeypatch.setattr(
+        Template, "render", lambda *args, **more: rendered.append(len(args[2])) or render(*args, **more)
+    )
+    turns = [TURNS[0], {"role": "assistant", "content": "<think>hm</think>a"}] * 500
+    rows = [{"messages": turns}, {"messages": TURNS}]
+    read(rows, f"data.max_length={max_length}", "data.too_long=drop", template=template)
+    assert sum(rendered) < 20 * len(turns)
+
+
 def test_too_long_or_nothing_to_learn_is_never_silent(read, config):
     long, empty = {"prompt": "a", "completion": "river " * 50}, {"prompt": "a", "completion": " "}
     with pytest.raises(UserError, match=r"1 of 10 rows are longer.*row 10.*max_length.*drop or truncate"):
@@ -173,7 +207,7 @@ def test_the_cache_is_used_and_never_stale(read, tmp_path, monkeypatch):
     path = tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "completion": "yes"}])
     first = read(path)[1]
     with monkeypatch.context() as patch:
-        patch.setattr("qlora_kit.data.store.interpret", None)
+        patch.setattr("qlora_kit.data.store.Preparation", None)
         assert read(path)[1] == first
     others = [read(path, kind="sentencepiece"), read(path, template=DATED), read(path, "data.system=S")]
     tiny.write_jsonl(tmp_path / "a.jsonl", [{"prompt": "red", "completion": "yet"}])

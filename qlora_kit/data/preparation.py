@@ -1,0 +1,133 @@
+"""From one file's rows to batches of tokenized sequences."""
+
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import xxhash
+
+from qlora_kit.console import progress
+from qlora_kit.data.chat import ChatFormat
+from qlora_kit.data.conversation import Conversation
+from qlora_kit.data.marking import Marked, mark_conversations, mark_texts
+from qlora_kit.data.reading.sources import Part
+from qlora_kit.data.rows.columns import Columns
+from qlora_kit.data.rows.shapes import RowReader
+from qlora_kit.data.turns import BLOCK, Turn, Turns
+from qlora_kit.errors import UserError
+
+# One record a sequence. A row with nothing to learn has one empty record, so that it can be counted.
+SCHEMA = pa.schema(
+    {
+        "ids": pa.large_list(pa.int32()),
+        "learned": pa.large_list(pa.uint8()),
+        "row": pa.int64(),
+        "opens": pa.bool_(),  # false for the further sequences of a conversation, which train in the same step
+        "length": pa.int64(),
+        "first_learned": pa.int64(),  # -1 if none
+        "digest": pa.uint64(),  # of its tokens and mask
+        "is_bad": pa.bool_(),  # by its label
+    }
+)
+BATCH_ROWS, BATCH_CHARACTERS = 1024, 2**21
+
+Rendered = str | list[Turn] | None  # plain text, a conversation, or one that is labelled as bad
+
+
+@dataclass
+class Reading:
+    """All that decides which tokens a row becomes."""
+
+    chat: ChatFormat
+    columns: Columns
+    system: str | None
+    learn_all: bool
+    text_window: int
+    left_out_past: int | None  # tokens of a conversation
+
+
+class Preparation:
+    def __init__(self, part: Part, reading: Reading):
+        self.part, self.reading = part, reading
+        self.reader = RowReader(reading.columns, reading.system)
+        self.needs_repairs, self.rejected = False, 0
+
+    def notes(self) -> dict[str, Any]:
+        columns = {str(header): is_used for header, is_used in self.reader.is_used.items()}
+        return {"columns": columns, "needs_repairs": self.needs_repairs, "rejected": self.rejected}
+
+    def batches(self) -> Iterator[pa.RecordBatch]:
+        """The tokenizer lets go of the interpreter, so it works on one batch while the next is rendered."""
+        with ThreadPoolExecutor(2) as pool:
+            waiting: deque[Future[pa.RecordBatch]] = deque()
+            for rows, first in self._rendered():
+                waiting.append(pool.submit(self._tokenize, rows, first))
+                if len(waiting) > 2:
+                    yield waiting.popleft().result()
+            yield from (batch.result() for batch in waiting)
+
+    def _rendered(self) -> Iterator[tuple[list[Rendered], int]]:
+        """Batches of rows, each with the number of its first."""
+        pending: list[Rendered] = []
+        first, size = 1, 0
+        for number, (line, row) in enumerate(progress(f"Reading {self.part.name}", "rows", self.part.rows()), 1):
+            try:
+                record = self.reader.read(row)
+                rendered = record if isinstance(record, str) else self._turns(record)
+                texts = [rendered] if isinstance(rendered, str) else [t.context + t.answer for t in rendered or ()]
+                size += sum(len(text.encode()) for text in texts)
+            except (UserError, UnicodeError, RecursionError) as error:
+                where = f"row {number}" if line in (None, number) else f"row {number} (line {line})"
+                raise UserError(f"{self.part.name}, {where}: {error}") from None
+            pending.append(rendered)
+            if len(pending) == BATCH_ROWS or size > BATCH_CHARACTERS:
+                yield pending, first
+                pending, first, size = [], number + 1, 0
+        try:
+            self.reader.finish()
+        except UserError as error:
+            raise UserError(f"{self.part.name}: {error}") from None
+        if pending:
+            yield pending, first
+
+    def _turns(self, conversation: Conversation) -> list[Turn] | None:
+        if conversation.is_bad:
+            return None
+        chat, most = self.reading.chat, self.reading.left_out_past
+        turns = Turns(chat.template, conversation, self.reading.learn_all)
+        self.needs_repairs |= turns.script.is_repaired
+        self.rejected += bool(conversation.rejected)
+        if most and len(turns.places) > 2 * BLOCK:  # if its last turn is too long, the others need not be rendered
+            last = turns.last()
+            if len(chat.encoder.encode([last.context + last.answer])[0]) > most:
+                return [last]
+        return turns.all()
+
+    def _tokenize(self, rows: list[Rendered], first: int) -> pa.RecordBatch:
+        chat, reading = self.reading.chat, self.reading
+        texts = iter(mark_texts(chat, [row for row in rows if isinstance(row, str)], reading.text_window))
+        chats = iter(
+            mark_conversations(chat, [row or [] for row in rows if not isinstance(row, str)], reading.learn_all)
+        )
+        sequences: list[Marked] = []
+        numbers: list[int] = []
+        opens: list[bool] = []
+        for number, row in enumerate(rows, first):
+            marked = next(texts if isinstance(row, str) else chats) or [([], bytearray())]
+            sequences += marked
+            numbers += [number] * len(marked)
+            opens += [True] + [isinstance(row, str)] * (len(marked) - 1)
+        offsets = np.cumsum([0, *(len(ids) for ids, _ in sequences)])
+        ids = np.fromiter(chain.from_iterable(ids for ids, _ in sequences), np.int32, offsets[-1])
+        learned = np.frombuffer(b"".join(learned for _, learned in sequences), np.uint8)
+        spans = zip(offsets.tolist(), offsets[1:].tolist(), strict=False)
+        digests = [xxhash.xxh3_64_intdigest(ids[a:b].tobytes() + learned[a:b].tobytes()) for a, b in spans]
+        lists = [pa.LargeListArray.from_arrays(offsets, values) for values in (ids, learned)]
+        first_learned = [learned.find(1) for _, learned in sequences]
+        is_bad = [rows[number - first] is None for number in numbers]
+        return pa.record_batch([*lists, numbers, opens, np.diff(offsets), first_learned, digests, is_bad], SCHEMA)
