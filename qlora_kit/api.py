@@ -6,9 +6,10 @@ import os
 import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, get_args
+from typing import TYPE_CHECKING, Any
 
-from qlora_kit.config import Column, ComputeDtype, ConfigLike, QuantizationType, load_config
+from qlora_kit.arguments import checked
+from qlora_kit.config import ConfigLike, load_config
 from qlora_kit.errors import UserError
 from qlora_kit.process import working
 
@@ -23,10 +24,8 @@ if TYPE_CHECKING:
 
     Model = str | os.PathLike[str] | LoadedModel  # a run, an adapter, a model folder or a hub id
 
-FORMATS = ("merged", "fp8", "gguf")
-ONTO = ("dequantized", "original")
 
-
+@checked
 def init(folder: str | os.PathLike[str] = ".") -> Path:
     """Write a starter config and its sample data, and return the config's path."""
     files = [Path(__file__).with_name("starter") / name for name in ("llama.yaml", "orders.jsonl")]
@@ -41,53 +40,60 @@ def init(folder: str | os.PathLike[str] = ".") -> Path:
     return Path(folder, files[0].name)
 
 
+@checked
 def train(config: ConfigLike, *overrides: str, restart: bool = False, base: LoadedModel | None = None) -> Run:
     """Fine-tune, or resume. `config` is a YAML file or a dict; `base`, from `load`, saves loading the model again."""
-    checked = load_config(config, overrides)
+    if isinstance(base, str | os.PathLike):
+        raise UserError("Here `base` is a model from `load`. To say where the base is, set the config's `model`.")
+    settings = load_config(config, overrides)
     with working():
         from qlora_kit.training import trainer
 
-        return trainer.train(checked, restart, base)
+        return trainer.train(settings, restart, base)
 
 
+@checked
 def inspect(config: ConfigLike, *overrides: str) -> Inspection:
     """What will be learned. Loads no weights."""
-    checked = load_config(config, overrides)
+    settings = load_config(config, overrides)
     with working():
         from qlora_kit.backend import backend_of
         from qlora_kit.training.inspection import Inspection
         from qlora_kit.training.setup import TrainingSetup
 
-        return Inspection(TrainingSetup(checked, backend_of("cpu")))
+        return Inspection(TrainingSetup(settings, backend_of("cpu")))
 
 
+@checked
 def plan(config: ConfigLike, *overrides: str, device: str | None = None, processes: int = 1) -> MemoryReport:
     """Whether the job fits, and its memory by part. Loads no weights, and `device` need not be present."""
-    checked = load_config(config, overrides)
-    _one_of("device", device or "cpu", ("cpu", "cuda"))
-    _at_least("processes", processes, 1)
+    settings = load_config(config, overrides)
     with working():
         from qlora_kit.backend import backend_of, has_gpu
         from qlora_kit.engine.memory.budget import TrainingBudget
         from qlora_kit.engine.memory.report import report
         from qlora_kit.training.setup import TrainingSetup
 
-        setup = TrainingSetup(checked, backend_of(device or ("cuda" if has_gpu() else "cpu")))
+        setup = TrainingSetup(settings, backend_of(device or ("cuda" if has_gpu() else "cpu")))
         return report(TrainingBudget(setup.workload(), processes))
 
 
+@checked
 def load(model: Model, *, fp8_kernels: bool = False, **loading: Any) -> LoadedModel:
-    """A model in memory, for the other functions. `loading` is `quantization`, `dtype` and `trust_remote_code`."""
+    """A model in memory, for the other functions. `loading` is `quantization`, `dtype`, `base` and
+    `trust_remote_code`.
+    """
     with working():
         return _loaded(model, _find(model, **loading), fp8_kernels)
 
 
+@checked
 def eval(
     model: Model,
     tasks: str | Sequence[str | os.PathLike[str]],
     *,
     limit: int | None = None,
-    shots: int = 0,
+    shots: int | None = None,
     columns: Mapping[str, Any] | None = None,
     ignore: Sequence[str] = (),
     encoding: str | None = None,
@@ -98,8 +104,6 @@ def eval(
 ) -> Evaluation:
     """Score a model on files and on lm-evaluation-harness tasks; and if it has an adapter, its base too."""
     names = _words(tasks)
-    _check_reading(limit, columns)
-    _at_least("shots", shots, 0)
     with working():
         from qlora_kit.evaluation.evaluator import Evaluator
         from qlora_kit.evaluation.reading import HowToRead
@@ -109,6 +113,7 @@ def eval(
         return evaluator(_loaded(model, source, fp8_kernels), with_base)
 
 
+@checked
 def compare(
     first: Model,
     second: Model,
@@ -123,7 +128,6 @@ def compare(
     **loading: Any,
 ) -> Comparison:
     """How far the second model's predictions are from the first's. `quantization` applies to the second."""
-    _check_reading(limit, columns)
     with working():
         from qlora_kit.evaluation import comparison
         from qlora_kit.evaluation.reading import HowToRead
@@ -134,6 +138,7 @@ def compare(
         return comparison.compare(_loaded(first, one), _loaded(second, other), corpus)
 
 
+@checked
 def chat(
     model: Model,
     prompt: str | list[dict[str, Any]] | None = None,
@@ -142,18 +147,24 @@ def chat(
     max_new_tokens: int = 512,
     temperature: float = 0,
     stream: bool = False,
+    fp8_kernels: bool = False,
     **loading: Any,
 ) -> str:
     """The answer to a prompt or to a list of messages. Without either, it converses on standard input."""
-    _at_least("max_new_tokens", max_new_tokens, 1)
-    _at_least("temperature", temperature, 0)
     with working():
         from qlora_kit.evaluation.chatting import Chat
 
-        talk = Chat(load(model, **loading), system, max_new_tokens, temperature, stream or prompt is None)
+        talk = Chat(
+            load(model, fp8_kernels=fp8_kernels, **loading),
+            system,
+            max_new_tokens,
+            temperature,
+            stream or prompt is None,
+        )
         return talk.interactive() if prompt is None else talk.once(prompt)
 
 
+@checked
 def export(
     run: Model,
     destination: str | os.PathLike[str],
@@ -162,15 +173,14 @@ def export(
     gguf_type: str = "Q8_0",
     onto: str = "dequantized",
     check: bool = True,
+    base: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
 ) -> Export:
-    """Merge the adapter into its base, and write one standalone model. It needs no GPU."""
-    _one_of("format", format, FORMATS)
-    _one_of("onto", onto, ONTO)
+    """Write one standalone model with the adapter merged in, or the adapter alone. It needs no GPU."""
     with working():
         from qlora_kit.exporting import exporter
 
-        source = _find(run, trust_remote_code=trust_remote_code)
+        source = _find(run, base=base, trust_remote_code=trust_remote_code)
         source = source.on_cpu(source.provenance.quantization.compute_dtype if source.provenance else "float32")
         return exporter.export(
             source, Path(destination).expanduser(), format, gguf_type.upper(), onto == "original", check
@@ -178,17 +188,21 @@ def export(
 
 
 def _find(
-    model: Model, quantization: str | None = None, dtype: str | None = None, trust_remote_code: bool = False
+    model: Model,
+    quantization: str | None = None,
+    dtype: str | None = None,
+    base: Any = None,
+    trust_remote_code: bool = False,
 ) -> ModelSource:
-    _one_of("quantization", quantization or "auto", get_args(QuantizationType))
-    _one_of("dtype", dtype or "auto", get_args(ComputeDtype))
     from qlora_kit.models import LoadedModel, ModelSource
     from qlora_kit.ranks import own_backend
 
+    if isinstance(base, LoadedModel):
+        raise UserError("Here `base` is the folder or hub id where an adapter's base model is now.")
     if not isinstance(model, LoadedModel):
-        return ModelSource.find(model, own_backend(), quantization, dtype, trust_remote_code)
-    if quantization or dtype:
-        raise UserError("A loaded model's quantization and dtype are fixed. Pass them to `load`.")
+        return ModelSource.find(model, own_backend(), quantization, dtype, base, trust_remote_code)
+    if quantization or dtype or base:
+        raise UserError("A loaded model's quantization, dtype and base are fixed. Pass them to `load`.")
     return model.source
 
 
@@ -202,19 +216,3 @@ def _words(value: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> 
     if isinstance(value, str):
         return [word.strip() for word in value.split(",")]
     return [os.fspath(value)] if isinstance(value, os.PathLike) else [os.fspath(word) for word in value]
-
-
-def _check_reading(limit: int | None, columns: Mapping[str, Any] | None) -> None:
-    _at_least("limit", 1 if limit is None else limit, 1)
-    for field in columns or ():
-        _one_of("a key of columns", field, get_args(Column))
-
-
-def _one_of(name: str, value: str, choices: Sequence[str]) -> None:
-    if value not in choices:
-        raise UserError(f"{name} is one of {', '.join(choices)}; got '{value}'.")
-
-
-def _at_least(name: str, value: float, least: int) -> None:
-    if not value >= least:
-        raise UserError(f"{name} must be at least {least}; got {value}.")

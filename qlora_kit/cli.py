@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any, get_args
 
 from qlora_kit import api
+from qlora_kit.arguments import FORMATS, ONTO
 from qlora_kit.config import ComputeDtype, QuantizationType
 from qlora_kit.console import is_first_process
 from qlora_kit.errors import UserError
 
-MODEL = "a run folder, a PEFT adapter, a model folder or a hub id"
+MODEL = "a run folder, a checkpoint, a PEFT adapter, a model folder or a hub id"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,14 +77,14 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "eval": "score a model, and its base beside it",
             "compare": "measure how far one model's predictions are from another's",
             "chat": "talk to a model",
-            "export": "merge a run's adapter into one standalone model",
+            "export": "write a run as one standalone model, or as an adapter to publish",
         }.items()
     )
     init.add_argument("folder", nargs="?", default=".")
     for sub in (train, inspect, plan):
         sub.add_argument("config", help="a YAML file")
         sub.add_argument("overrides", nargs="*", default=[], metavar="key=value", help="such as train.max_steps=10")
-    train.add_argument("--restart", action="store_true", help="replace the run in output_dir with a new one")
+    train.add_argument("--restart", action="store_true", help="move the run in output_dir aside, and start a new one")
     plan.add_argument("--device", choices=["cpu", "cuda"], help="plan for this one, even if it isn't here")
     plan.add_argument("--processes", type=int, metavar="N", help="the number of GPUs")
 
@@ -91,7 +92,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     eval_.add_argument(
         "--tasks", required=True, help="files and harness tasks, with commas; `qlora` is the paper's five"
     )
-    eval_.add_argument("--shots", type=int, metavar="N", help="solved examples to put before each question")
+    eval_.add_argument(
+        "--shots", type=int, metavar="N", help="solved examples before each question; default: the task's own"
+    )
     eval_.add_argument("--no-base", dest="with_base", action="store_false", help="score only the tuned model")
     compare.add_argument("first", help=MODEL)
     compare.add_argument("second", help="another; --quantization applies to this one")
@@ -101,11 +104,11 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     chat.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
     chat.add_argument("--temperature", type=float, help="default: 0, which is greedy")
     chat.set_defaults(stream=True)
-    export.add_argument("run", help="a run or adapter folder")
+    export.add_argument("run", help="a run, a checkpoint or an adapter")
     export.add_argument("destination", help="a new folder; for GGUF, also a file name that ends in .gguf")
-    export.add_argument("--format", choices=api.FORMATS, help="default: merged")
+    export.add_argument("--format", choices=FORMATS, help="default: merged")
     export.add_argument("--gguf-type", metavar="TYPE", help="Q8_0 (default), BF16, or a K-quant such as Q4_K_M")
-    export.add_argument("--onto", choices=api.ONTO, help="the weights to merge into; default: dequantized, as trained")
+    export.add_argument("--onto", choices=ONTO, help="the weights to merge into; default: dequantized, as trained")
     export.add_argument("--no-check", dest="check", action="store_false", help="don't read the export back")
 
     for sub in (eval_, compare):
@@ -120,6 +123,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     for sub in (eval_, chat):
         sub.add_argument("--fp8-kernels", action="store_true", help="use transformers' optimized FP8 inference")
     for sub in (eval_, compare, chat, export):
+        sub.add_argument("--base", metavar="PATH", help="where an adapter's base model is now")
         sub.add_argument("--trust-remote-code", action="store_true", help="let the model's repository run its code")
     for sub in (inspect, plan, eval_, compare):
         sub.add_argument("--json", action="store_true", help="print the result as JSON")

@@ -4,6 +4,8 @@ Nothing heavy is imported here, so that a mistake is reported at once. docs/conf
 """
 
 import difflib
+import os
+import re
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from datetime import date
@@ -156,6 +158,7 @@ class Train(Section):
     eval_every: Steps | None = None
     patience: Steps | None = None
     save_every: Steps | None = None
+    keep_checkpoints: Steps | None = 2  # so that a damaged one has another behind it
     memory_limit: ByteSize | None = None
     shard_base: bool = False
     samples: Annotated[Whole, Field(ge=0, le=1000)] = 3
@@ -198,7 +201,7 @@ ConfigLike = str | Path | Mapping[str, Any] | Config
 
 def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
     """A checked config from a YAML file, a dict or a Config, with `key=value` overrides on top."""
-    if isinstance(source, str | Path):
+    if isinstance(source, str | os.PathLike):
         values = {"output_dir": f"runs/{Path(source).stem}", **_read_yaml(Path(source))}
     else:
         values = _given(source)
@@ -293,11 +296,53 @@ def _explain(error: ValidationError) -> Iterator[str]:
             yield f"{key}: {problem['msg'].removeprefix('Value error, ')} (got {problem['input']!r:.80})."
 
 
+# Other trainers' settings.
+_WITHOUT_A_KEY = {
+    "accumulation|per_device|micro_batch": (
+        "Set train.batch_size to the examples per optimizer step; the kit splits a step as memory demands."
+    ),
+    "^hub_|push_to_hub": "To publish a run: `qlora-kit export RUN FOLDER --format adapter`, then `hf upload`.",
+    "packing|padding_free|checkpointing|flash_att": "The kit decides that by itself, so leave it out.",
+    "resume": "To resume, run the same command again.",
+}
+_OTHER_NAMES = {
+    name: key
+    for key, names in {
+        "model": "base_model model_name model_name_or_path",
+        "quantization.type": "load_in_4bit load_in_8bit",
+        "quantization.compute_dtype": "bf16 fp16",
+        "lora.r": "rank lora_r lora_rank",
+        "lora.alpha": "lora_alpha",
+        "lora.dropout": "lora_dropout",
+        "data.train": "dataset datasets train_dataset",
+        "data.eval": "eval_dataset test_datasets val_set_size",
+        "data.max_length": "sequence_len max_seq_length cutoff_len",
+        "train.learning_rate": "lr",
+        "train.epochs": "num_epochs num_train_epochs",
+        "train.schedule": "lr_scheduler lr_scheduler_type",
+        "train.warmup": "warmup_steps warmup_ratio",
+        "train.eval_every": "eval_steps",
+        "train.save_every": "save_steps",
+        "train.keep_checkpoints": "save_total_limit",
+        "wandb.project": "report_to wandb_project",
+    }.items()
+    for name in names.split()
+}
+
+
 def _nearest(key: str) -> str:
-    if "accumulation" in key:
-        return "Set train.batch_size to the examples per optimizer step; the kit splits a step as memory demands."
-    known = [*keys(), *Config.model_fields, *keys(Source, "data.train."), *keys(Source, "data.eval.")]
     name = key.rpartition(".")[2].lower()
-    name = {"lr": "learning_rate", "rank": "r"}.get(name, name)
+    for pattern, advice in _WITHOUT_A_KEY.items():
+        if re.search(pattern, name):
+            return advice
+    if name in _OTHER_NAMES:
+        return f"Did you mean '{_OTHER_NAMES[name]}'?"
+    known = [*keys(), *Config.model_fields, *keys(Source, "data.train."), *keys(Source, "data.eval.")]
     elsewhere = [other for other in known if other.rpartition(".")[2] == name]
-    return f"Did you mean '{difflib.get_close_matches(key, elsewhere or known, n=1, cutoff=0)[0]}'?"
+    if nearest := difflib.get_close_matches(key, elsewhere, n=1, cutoff=0):
+        return f"Did you mean '{nearest[0]}'?"
+    by_name = {other.rpartition(".")[2]: other for other in reversed(known)}
+    if alike := difflib.get_close_matches(name, by_name, n=1, cutoff=0.7):
+        beside = key.removesuffix(key.rpartition(".")[2]) + alike[0]
+        return f"Did you mean '{beside if beside in known else by_name[alike[0]]}'?"
+    return "The manual's configuration page lists every key."

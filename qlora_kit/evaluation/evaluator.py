@@ -18,13 +18,13 @@ SETS = {"qlora": ["winogrande", "hellaswag", "piqa", "arc_easy", "arc_challenge"
 
 
 class Evaluator:
-    def __init__(self, tasks: Sequence[str], model: ModelSource, how: HowToRead, shots: int = 0):
+    def __init__(self, tasks: Sequence[str], model: ModelSource, how: HowToRead, shots: int | None = None):
         """Tasks are read and checked here, before the model's weights load."""
         names = [name for task in tasks for name in SETS.get(task, [task])]
         if not names or not all(names):
             raise UserError("Name at least one task: a file, or a task of lm-evaluation-harness.")
         paths = [name for name in names if suffix(Path(name)) in SUFFIXES]
-        self.files = {uncompressed(Path(path)).stem: file_task(path, model, shots, how) for path in paths}
+        self.files = {uncompressed(Path(path)).stem: file_task(path, model, shots or 0, how) for path in paths}
         by_name = [name for name in names if name not in paths]
         if len(self.files.keys() | set(by_name)) < len(names):
             raise UserError("Two tasks have the same name; a file's is its stem.")
@@ -34,7 +34,8 @@ class Evaluator:
                 raise UserError(f"'{by_name[0]}' is no data file. For the harness's tasks: pip install lm-eval")
             from qlora_kit.evaluation.harness import HarnessTasks
 
-            self.harness = HarnessTasks(by_name, shots, how.limit)
+            zero_shot = [name for task in tasks for name in SETS.get(task, ()) if shots is None]
+            self.harness = HarnessTasks({name: 0 if name in zero_shot else shots for name in by_name}, how.limit)
         system = model.system if how.system is None else how.system
         self.settings = {"shots": shots, "limit": how.limit, "system": system}
 
@@ -42,7 +43,8 @@ class Evaluator:
         if model.engine.paths.rejected:
             say(f"The path is {model.engine.paths}.")
         shared = {"bos": bool(model.chat.bos), "quantization": model.base.quantization.model_dump()}
-        evaluation = Evaluation(self._run(model), settings=self.settings | shared)
+        step = model.source.provenance.step if model.source.provenance else None
+        evaluation = Evaluation(self._run(model), settings=self.settings | shared | {"step": step})
         if model.adapted and with_base:
             say("Now the base: the same weights, tokenizer and prompts, without the adapter.")
             with model.without_adapter():
@@ -60,7 +62,7 @@ class Evaluator:
 
 def _save(evaluation: Evaluation, parent: Path) -> None:
     """Each evaluation gets a new numbered folder."""
-    folder = parent / str(1 + max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0))
+    folder = atomic.next_number(parent)
     with atomic.staged(folder) as stage:
         stage.mkdir()
         (stage / "results.json").write_text(json.dumps(evaluation.to_json(), indent=2))

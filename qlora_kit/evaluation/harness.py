@@ -66,9 +66,9 @@ class _SameShots(ContextSampler):
 
 
 class HarnessTasks:
-    def __init__(self, names: list[str], shots: int, limit: int | None):
-        """Names of tasks or groups, or paths of task files in the harness's YAML."""
-        self.shots, self.limit = shots, limit
+    def __init__(self, shots: dict[str, int | None], limit: int | None):
+        """Names of tasks or groups, or paths of task files in the harness's YAML. Shots of None are its own."""
+        names, self.limit = list(shots), limit
         by_name = [name for name in names if not Path(name).is_file()]
         manager = TaskManager(include_defaults=bool(by_name))  # indexing its own tasks takes seconds
         if unknown := [name for name in by_name if name not in manager.all_tasks]:
@@ -80,10 +80,12 @@ class HarnessTasks:
             self.loaded = manager.load(names)
         except Exception as error:  # from the hub, datasets, or a task's own code
             raise UserError(f"Can't load the tasks {', '.join(names)}: {error}") from None
+        shots_of_others = max(filter(None, shots.values()), default=None if None in shots.values() else 0)  # in groups
         for name, task in self.loaded["tasks"].items():
             if task.get_config("unsafe_code"):
                 raise UserError(f"The task {name} runs code that the model writes, which qlora-kit doesn't do.")
-            task.set_config("num_fewshot", 0 if task.get_config("num_fewshot") == 0 else shots)  # 0 forbids shots
+            own, wanted = task.get_config("num_fewshot"), shots.get(name, shots_of_others)
+            task.set_config("num_fewshot", own or 0 if wanted is None or own == 0 else wanted)  # 0 forbids shots
             if type(getattr(task, "sampler", None)) is ContextSampler:
                 task.sampler = _SameShots(task.sampler.df)
 
@@ -104,5 +106,9 @@ class HarnessTasks:
                 for sample in samples
                 if sample["filter"] == samples[0]["filter"]
             ]
-            results[task] = TaskResult(measures, examples, f"raw text, {output['n-shot'].get(task, self.shots)} shots")
+            results[task] = TaskResult(
+                measures,
+                examples,
+                "raw text" + (f", {output['n-shot'][task]} shots" if task in output["n-shot"] else ""),
+            )
         return results

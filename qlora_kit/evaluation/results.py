@@ -98,7 +98,8 @@ class Evaluation:
                     _cell(column.measures[name], sign) for column, sign in zip(columns, ("", "", "+"), strict=False)
                 ]
                 rows.append([task, f"{len(tuned.examples) or ''}", name, *cells])
-        return table(rows)
+        step = self.settings.get("step")
+        return table(rows) + ("" if step is None else f"\nThe tuned model is that of step {step:,}.")
 
 
 def _cell(measure: Measure | float, sign: str) -> str:

@@ -80,6 +80,15 @@ def test_the_same_as_the_harness_own_back_end(tmp_path, kind, shots, bos):
             assert (example["acc"], example["acc_norm"]) == (sample["acc"], sample["acc_norm"])
 
 
+def test_a_harness_task_keeps_its_own_shots(family, tmp_path):
+    pytest.importorskip("lm_eval")
+    task = harness_task(tmp_path, "multiple_choice")
+    with open(task, "a") as file:
+        file.write("\nnum_fewshot: 2\n")
+    results = [qlora_kit.eval(family("llama")[0], [task], limit=2, shots=shots).tuned["mine"] for shots in (None, 0, 1)]
+    assert [result.prompting for result in results] == [f"raw text, {shots} shots" for shots in (2, 0, 1)]
+
+
 def test_a_harness_task_by_name_with_the_same_shots_for_all(family, monkeypatch):
     pytest.importorskip("lm_eval")
     from qlora_kit.evaluation import harness
@@ -98,6 +107,7 @@ def test_a_harness_task_by_name_with_the_same_shots_for_all(family, monkeypatch)
     assert report["results"]["arc_easy"]["n"] == 5 and "acc_norm_stderr" in report["difference"]["arc_easy"]
     (shots,) = {context.rpartition("Question:")[0] for context, _ in asked}
     assert shots.count("Question:") == 2
+    assert report["settings"]["step"] is None
     with pytest.raises(UserError, match=r"Nearest: .*arc_easy"):
         qlora_kit.eval(family("llama")[0], "arc_eazy")
 
