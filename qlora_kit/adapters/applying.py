@@ -30,13 +30,20 @@ def factors_of(layer: LoraLayer) -> Factors:
     return Factors(layer.lora_A["default"].weight, layer.lora_B["default"].weight, scale)
 
 
+def dropout_rate(module: nn.Module) -> float:
+    """PEFT gives an embedding's adapter none."""
+    if not isinstance(module, LoraLayer) or "default" not in module.lora_A:
+        return 0
+    return getattr(module.lora_dropout["default"], "p", 0)
+
+
 def projection_of(module: nn.Module, keys: torch.Generator) -> Projection:
     """`keys` draws what makes this layer's dropout masks differ from the others'."""
     frozen = frozen_projection(getattr(module, "base_layer", module))
     if not isinstance(module, LoraLayer) or module.disable_adapters:
         return frozen
     factors, dropout = factors_of(module), None
-    if rate := getattr(module.lora_dropout["default"], "p", 0):
+    if rate := dropout_rate(module):
         column_keys = torch.randint(-(2**31), 2**31, factors.a.shape[1:], generator=keys, dtype=torch.int32) | 1
         dropout = Dropout(rate, column_keys.to(factors.a.device))
     return replace(frozen, factors=factors, dropout=dropout)

@@ -4,14 +4,17 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
-from peft.utils import load_peft_weights
-from safetensors import SafetensorError
+from peft.utils import ModulesToSaveWrapper
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from qlora_kit.adapters.own_weights import OwnWeights
 from qlora_kit.adapters.targets import targeted_layers
 from qlora_kit.config import Lora
 from qlora_kit.errors import UserError
@@ -26,7 +29,7 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
     layers = targeted_layers(base, lora.target_modules)
     leaves = {name.rpartition(".")[2] for name in layers}
     is_whole = all(name in layers for name, _ in base.skeleton.named_modules() if name.rpartition(".")[2] in leaves)
-    make_room(model, new_ids)
+    resize_vocabulary(model, max([model.get_input_embeddings().num_embeddings, *(id_ + 1 for id_ in new_ids)]))
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = (embedding,) if head.weight is embedding.weight else (embedding, head)
     config = LoraConfig(
@@ -41,7 +44,7 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
     )
     with torch.random.fork_rng(devices=[]):  # PEFT draws on the host, so every device starts alike
         torch.default_generator.manual_seed(seed)
-        return _attach(model, config, base)
+        return _attach(model, config, base, {})
 
 
 @contextmanager
@@ -52,62 +55,84 @@ def removed_afterwards(model: nn.Module) -> Iterator[None]:
     """
     size = model.get_input_embeddings().num_embeddings
     children = [(parent, name, child) for parent in model.modules() for name, child in parent.named_children()]
+    parameters = [(m, name, p, p.data) for m in model.modules() for name, p in m.named_parameters(recurse=False)]
     try:
         yield
     finally:
         for parent, name, child in children:
             parent.register_module(name, child)
         vars(model).pop("peft_config", None)
-        if model.get_input_embeddings().num_embeddings != size:
-            _resize(model, size)
+        model.get_input_embeddings().num_embeddings = (
+            model.vocab_size
+        ) = model.config.get_text_config().vocab_size = size
+        for module, name, parameter, data in parameters:
+            parameter.data = data
+            module.register_parameter(name, parameter)
         model.requires_grad_(False)
+
+
+@contextmanager
+def without_adapter(tuned: PeftModel) -> Iterator[None]:
+    with tuned.disable_adapter(), tuned.own_weights.set_aside():
+        yield
 
 
 def read_config(adapter: Repo) -> LoraConfig:
     settings = adapter.json("adapter_config.json")
     if settings.get("peft_type") != "LORA":
         raise UserError(f"'{adapter.name}' is not a LoRA adapter: it needs an adapter_config.json of that type.")
-    return LoraConfig.from_peft_type(**settings)
+    config = LoraConfig.from_peft_type(**settings)
+    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
+        raise UserError(f"'{adapter.name}' was trained on base weights changed by {config.init_lora_weights}.")
+    return config
 
 
 def load_adapter(model: nn.Module, base: Base, adapter: Repo, dropout: float = 0) -> PeftModel:
     """On a model without weights, the adapter's are loaded all the same."""
     config, weights = read_config(adapter), read_weights(adapter)
-    if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-        raise UserError(f"'{adapter.name}' was trained on base weights changed by {config.init_lora_weights}.")
     config.inference_mode, config.lora_dropout = False, dropout
-    make_room(model, trained_ids(config))
+    resize_vocabulary(model, vocabulary_of(base, config, read_shapes(adapter)))
     try:
-        tuned = _attach(model, config, base)
+        tuned = _attach(model, config, base, weights)
     except ValueError as error:
         raise UserError(f"The adapter '{adapter.name}' doesn't match {base.repo.name}: {error}") from None
-    has_embeddings = any(
-        name.endswith(("embed_tokens.weight", "lm_head.weight", "base_layer.weight")) for name in weights
-    )
     expected = get_peft_model_state_dict(tuned, save_embedding_layers=False)
-    known = get_peft_model_state_dict(tuned, save_embedding_layers=True) if has_embeddings else expected
+    known = expected | tuned.own_weights.tensors()
     problems = [f"it lacks {name}" for name in expected if name not in weights]
     problems += [
         f"the model has no place for {n}" for n, w in weights.items() if n not in known or known[n].shape != w.shape
     ]
     if problems:
         raise UserError(f"The adapter '{adapter.name}' doesn't match {base.repo.name}: {problems[0]}.")
-    set_peft_model_state_dict(tuned, weights)
+    set_peft_model_state_dict(tuned, {name: weights[name] for name in expected})
     return tuned
 
 
 def read_weights(adapter: Repo) -> dict[str, torch.Tensor]:
+    with _opened(adapter) as file:
+        return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
+def read_shapes(adapter: Repo) -> dict[str, list[int]]:
+    with _opened(adapter) as file:
+        return {name: file.get_slice(name).get_shape() for name in file.offset_keys()}
+
+
+@contextmanager
+def _opened(adapter: Repo) -> Iterator[Any]:
     path = adapter.file(WEIGHTS)
     if path is None:
         raise UserError(f"'{adapter.name}' has no {WEIGHTS}.")
     try:
-        return load_peft_weights(str(path.parent), device="cpu")
+        yield safe_open(path, "pt", backend="pread")
     except SafetensorError as error:
         raise UserError(f"{path} is damaged or incomplete: {error}") from None
 
 
-def save_adapter(model: PeftModel, folder: Path) -> None:
-    model.save_pretrained(str(folder), save_embedding_layers=False)
+def save_adapter(tuned: PeftModel, folder: Path) -> None:
+    tuned.save_pretrained(str(folder), save_embedding_layers=False)
+    if own := tuned.own_weights.tensors():
+        save_file(load_file(folder / WEIGHTS, backend="pread") | own, folder / WEIGHTS, {"format": "pt"})
 
 
 def trained_ids(config: LoraConfig) -> list[int]:
@@ -115,32 +140,54 @@ def trained_ids(config: LoraConfig) -> list[int]:
     return sorted({id_ for group in ids.values() for id_ in group}) if isinstance(ids, dict) else list(ids)
 
 
-def make_room(model: nn.Module, ids: Sequence[int]) -> None:
-    size = model.get_input_embeddings().num_embeddings
-    if ids and max(ids) >= size:
-        _resize(model, max(ids) + 1)
-        for weight in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
-            weight.requires_grad_(False).copy_(with_new_rows(weight[:size], len(weight)))
+def vocabulary_of(base: Base, config: LoraConfig, shapes: dict[str, list[int]]) -> int:
+    """The adapter's, which may have more tokens than its base, or fewer."""
+    ends = (base.skeleton.get_input_embeddings(), base.skeleton.get_output_embeddings())
+    names = [name for name, module in base.skeleton.named_modules() if module in ends]
+    wrappers = ("", ".base_layer", ".token_adapter.base_layer")
+    keys = [f"base_model.model.{name}{wrapper}.weight" for name in names for wrapper in wrappers]
+    rows = [shapes[key][0] for key in keys if key in shapes] or [ends[0].num_embeddings]
+    return max([*rows, *(id_ + 1 for id_ in trained_ids(config))])
 
 
-def _resize(model: nn.Module, size: int) -> None:
+def resize_vocabulary(model: nn.Module, size: int) -> None:
+    before = model.get_input_embeddings().num_embeddings
+    if size == before:
+        return
     with torch.random.fork_rng(devices=[]):
         model.resize_token_embeddings(size, mean_resizing=False)
+    for weight in (model.get_input_embeddings().weight, model.get_output_embeddings().weight):
+        weight.requires_grad_(False).copy_(with_rows(weight[:before], size))
 
 
-def with_new_rows(weight: torch.Tensor, size: int) -> torch.Tensor:
+def with_rows(weight: torch.Tensor, size: int) -> torch.Tensor:
     """A new token's row starts as the mean of the others, so that it is neither likely nor out of reach."""
+    if size <= len(weight):
+        return weight[:size]
     return torch.cat([weight, weight.mean(0).expand(size - len(weight), -1)])
 
 
-def _attach(model: nn.Module, config: LoraConfig, base: Base) -> PeftModel:
+def _attach(model: nn.Module, config: LoraConfig, base: Base, weights: dict[str, torch.Tensor]) -> PeftModel:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path|fan_in_fan_out).*")
         tuned = get_peft_model(model, config, revision=base.repo.revision)
+    tuned.own_weights = OwnWeights(tuned, weights)
     for module in tuned.modules():
+        if isinstance(module, ModulesToSaveWrapper):
+            _compute_in_float32(module.modules_to_save["default"], base.dtype)
         for name, parameter in list(module.named_parameters(recurse=False)):
             if parameter.requires_grad and parameter.is_meta:
                 module.register_parameter(name, nn.Parameter(torch.empty(parameter.shape)))
             elif parameter.requires_grad:
                 parameter.data = parameter.data.float()
     return tuned.eval()  # for good: the frozen base's own dropout stays off, and the paths switch the adapters'
+
+
+def _compute_in_float32(module: nn.Module, dtype: torch.dtype) -> None:
+    """A module that is trained whole has float32 weights, in a model that computes in `dtype`."""
+
+    def cast(value: Any, to: torch.dtype) -> Any:
+        return value.to(to) if torch.is_tensor(value) and value.is_floating_point() else value
+
+    module.register_forward_pre_hook(lambda _, inputs: tuple(cast(x, torch.float32) for x in inputs))
+    module.register_forward_hook(lambda _, inputs, output: cast(output, dtype))

@@ -29,7 +29,7 @@ def targeted_layers(base: Base, wanted: Sequence[str]) -> dict[str, nn.Module]:
             raise UserError(f"lora.target_modules: the model has no layer named '{word}'. It has: {known}.")
     if not chosen:
         raise UserError(f"'{base.repo.name}' has no plain linear layers to put adapters on.")
-    if base.text_config.tie_word_embeddings and any(modules[name] in ends for name in chosen):
+    if base.is_tied and any(modules[name] in ends for name in chosen):
         raise UserError(
             "lora.target_modules: this model's head and embeddings are one tensor, so an adapter on either could "
             "not be merged. To train the rows of new tokens, list them in data.added_tokens."

@@ -26,7 +26,7 @@ class StockPath(Path):
     def __init__(self, model: nn.Module, base: Base):
         super().__init__(model, base)
         self.head = Head(lambda logits: logits, model.config.get_text_config().vocab_size, Kernels())
-        self.dropouts = [module.lora_dropout for module in model.modules() if isinstance(module, LoraLayer)]
+        self.dropouts = [module for module in model.modules() if isinstance(module, LoraLayer)]  # DoRA asks the layer
         self.can_skip_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
 
     def footprint(self) -> Footprint:

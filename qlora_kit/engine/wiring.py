@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from qlora_kit.adapters.applying import is_projection, projection_of
+from qlora_kit.adapters.applying import dropout_rate, is_projection, projection_of
 from qlora_kit.adapters.token_rows import TokenRows
 from qlora_kit.engine.anatomy import Anatomy
 from qlora_kit.engine.shortcuts import RmsNorm, Shared, Shortcut
@@ -23,6 +23,9 @@ class Wiring:
         self._passes: list[Shared] = []  # the one that is running
         modules = dict(model.named_modules())
         functions = self._projections(model, anatomy)
+        for name, module in modules.items():
+            if dropout_rate(module) and name not in functions:
+                raise NotImplementedError(f"the dropout of {name} is one that only PEFT's own layer applies")
         for name, shortcut in anatomy.shortcuts.items():
             if name in modules and not _is_trained_whole(modules[name], shortcut):
                 functions[name] = partial(self._take_shortcut, shortcut, modules[name])

@@ -31,7 +31,7 @@ class Base:
     def __init__(self, repo: Repo, quantization: Quantization, backend: Backend, trained_in: str | None = None):
         """`trained_in` is the compute dtype of the run that this base is loaded for, if that is over."""
         self.repo, self.backend = repo, backend
-        if not repo.file("config.json"):
+        if repo.is_adapter:
             raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
         self.format = find_format(repo.json("config.json"))
         config = repo.load(AutoConfig)
@@ -52,13 +52,19 @@ class Base:
 
         for name in ("quantization_config", "compression_config"):
             vars(config).pop(name, None)
+        self.auto_class = AutoModelForCausalLM
         try:
             with torch.device("meta"):
-                self.skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=repo.trust_remote_code)
+                self.skeleton = self.auto_class.from_config(config, trust_remote_code=repo.trust_remote_code)
         except ValueError:
             raise UserError(f"'{repo.name}' is a {config.model_type} model, not a causal language model.") from None
         self.text_config = self.skeleton.config.get_text_config()
         self.context: int = getattr(self.text_config, "max_position_embeddings", None) or 8192
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether its head and its embeddings are one tensor."""
+        return self.skeleton.get_output_embeddings().weight is self.skeleton.get_input_embeddings().weight
 
     @property
     def needs_eager_attention(self) -> bool:
@@ -72,10 +78,26 @@ class Base:
     @cached_property
     def fingerprint(self) -> str:
         """The commit of a hub model; a hash of a folder's weights and config."""
-        if not self.repo.is_local:
-            return str(self.repo.revision)
+        return self.content if self.repo.is_local else str(self.repo.revision)
+
+    @cached_property
+    def sample(self) -> str:
+        """By which a folder is known to be a copy of a hub model."""
+        return self._with_config(self.reader.sample())
+
+    def name_of(self, module: nn.Module) -> str:
+        return next(name for name, other in self.skeleton.named_modules() if other is module)
+
+    def stored_in(self, repo: Repo) -> "Base":
+        return Base(repo, self.quantization, self.backend)
+
+    @cached_property
+    def content(self) -> str:
+        return self._with_config(self.reader.fingerprint())
+
+    def _with_config(self, weights: str) -> str:
         config = sorted(item for item in self.repo.json("config.json").items() if item[0] != "transformers_version")
-        return xxhash.xxh3_128_hexdigest(f"{self.reader.fingerprint()}{config}".encode())
+        return xxhash.xxh3_128_hexdigest(f"{weights}{config}".encode())
 
     @cached_property
     def linears(self) -> dict[str, nn.Module]:

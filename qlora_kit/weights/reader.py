@@ -9,7 +9,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo
+from qlora_kit.hub import SHARD_INDEX, Repo
 from qlora_kit.weights.formats import ACTIVATION_SCALES, Format
 from qlora_kit.weights.quantized import QuantizedWeight
 
@@ -17,7 +17,7 @@ from qlora_kit.weights.quantized import QuantizedWeight
 class WeightReader:
     def __init__(self, repo: Repo, stored_as: Format):
         self.format = stored_as
-        index = repo.json("model.safetensors.index.json").get("weight_map")
+        index = repo.json(SHARD_INDEX).get("weight_map")
         self.paths: list[Path] = []
         self._files: dict[str, Any] = {}
         shards = sorted(set(index.values())) if index else ["model.safetensors"]
@@ -66,6 +66,15 @@ class WeightReader:
         if name.endswith(".weight") and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise UserError(f"'{name}' is stored as {tensor.dtype}, with no scales that the config accounts for.")
         return tensor
+
+    def sample(self) -> str:
+        """A hash of each tensor's first row. It is quick, and doesn't depend on how the files are cut."""
+        digest = xxhash.xxh3_128()
+        for name in sorted(self._files):
+            is_matrix = len(self.stored_shape(name)) > 1
+            start = self._files[name].get_slice(name)[:1] if is_matrix else self.stored(name)
+            digest.update(name.encode() + start.reshape(-1).view(torch.uint8).numpy().tobytes())
+        return digest.hexdigest()
 
     def fingerprint(self) -> str:
         """Tells a changed folder from the one that a run saw."""
