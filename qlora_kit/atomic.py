@@ -68,6 +68,11 @@ def _locked(path: Path) -> Iterator[bool]:
         os.close(descriptor)
 
 
+def next_number(parent: Path) -> Path:
+    """The name for a new one of its numbered folders."""
+    return parent / str(1 + max((int(path.name) for path in parent.glob("*") if path.name.isdecimal()), default=0))
+
+
 def write_text(path: Path, text: str) -> None:
     with staged(path) as stage:
         stage.write_text(text, "utf-8")

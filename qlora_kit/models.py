@@ -1,4 +1,4 @@
-"""MODEL, as the commands take it: a run folder, an adapter, a model folder or a hub id."""
+"""MODEL, as the commands take it: a run folder, a checkpoint, an adapter, a model folder or a hub id."""
 
 import os
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from pathlib import Path
 from peft import PeftModel
 from torch import nn
 
-from qlora_kit.adapters.attaching import load_adapter, read_config
+from qlora_kit.adapters.attaching import load_adapter, read_config, without_adapter
 from qlora_kit.backend import Backend, backend_of
 from qlora_kit.config import Quantization
 from qlora_kit.data.chat import ChatFormat
@@ -17,7 +17,8 @@ from qlora_kit.engine.engine import Engine
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
-from qlora_kit.runs.provenance import Provenance, find_adapter
+from qlora_kit.runs.finding import find_model, run_of
+from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.loading import load_model
 
@@ -38,29 +39,26 @@ class ModelSource:
         backend: Backend,
         quantization: str | None = None,
         dtype: str | None = None,
+        base_now: str | os.PathLike[str] | None = None,
         trust_remote_code: bool = False,
     ) -> "ModelSource":
         """As it was trained or stored, unless `quantization` says otherwise. `dtype` defaults to the device's."""
-        repo, folder = find_adapter(os.fspath(name), trust_remote_code), Path(name).expanduser()
-        provenance, is_adapter = Provenance.read(repo), not repo.file("config.json")
-        origin, settings, trained_in = repo, Quantization(type="none"), None
-        if is_adapter and provenance:
-            origin = find_repo(provenance.base, provenance.revision, trust_remote_code)
-            settings, trained_in = provenance.quantization, provenance.quantization.compute_dtype
-        elif is_adapter:
-            config = read_config(repo)
-            if not config.base_model_name_or_path:
-                raise UserError(f"The adapter '{name}' doesn't name its base model in adapter_config.json.")
-            origin = find_repo(config.base_model_name_or_path, config.revision, trust_remote_code)
+        name, base_now = os.fspath(name), os.fspath(base_now) if base_now else None
+        repo, provenance = find_model(name, trust_remote_code)
+        origin = _base_of(repo, provenance, base_now) if repo.is_adapter else repo
+        trained = provenance if repo.is_adapter else None
+        settings = trained.quantization if trained else Quantization(type="none")
         changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
-        base = Base(origin, Quantization.model_validate(settings.model_dump() | changes), backend, trained_in)
-        if is_adapter and provenance and base.fingerprint != provenance.fingerprint:
+        base = Base(origin, settings.model_copy(update=changes), backend, settings.compute_dtype if trained else None)
+        if trained and not trained.is_of(base):
+            if base_now:
+                raise UserError(f"{base_now} is not the model that '{name}' was trained on, which was {trained.base}.")
             raise UserError(
-                f"The base model {provenance.base} has changed since '{name}' was trained on it. Restore it."
+                f"The base model {trained.base} has changed since '{name}' was trained on it. Restore it, or name a "
+                "copy of the original with --base PATH."
             )
         chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
-        run = folder if (folder / "run.json").is_file() else None
-        return ModelSource(base, chat, repo if is_adapter else None, provenance, run)
+        return ModelSource(base, chat, repo if repo.is_adapter else None, provenance, run_of(name))
 
     @property
     def system(self) -> str | None:
@@ -81,6 +79,26 @@ class ModelSource:
         return LoadedModel(self, model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
 
 
+def _base_of(adapter: Repo, provenance: Provenance | None, base_now: str | None) -> Repo:
+    if provenance:
+        name, revision = provenance.base, provenance.revision
+    else:
+        config = read_config(adapter)
+        name, revision = config.base_model_name_or_path, config.revision
+    if base_now:
+        return find_repo(base_now, revision if base_now == name else None, adapter.trust_remote_code)
+    try:
+        if not name:
+            raise UserError("Its adapter_config.json names none.")
+        if provenance and not revision and not Path(name).is_dir():  # the hub may have another model of that name
+            raise UserError(f"It was the folder '{name}'.")
+        return find_repo(name, revision, adapter.trust_remote_code)
+    except UserError as error:
+        raise UserError(
+            f"Can't find the base model of '{adapter.name}'. {error} Say where it is now with --base PATH."
+        ) from None
+
+
 class LoadedModel:
     """A model in memory. Every function that takes a model's name takes one of these too."""
 
@@ -98,7 +116,7 @@ class LoadedModel:
         assert self.adapted
         tuned, self.engine = self.engine, self._new_engine()
         try:
-            with self.adapted.disable_adapter():
+            with without_adapter(self.adapted):
                 yield
         finally:
             self.engine = tuned

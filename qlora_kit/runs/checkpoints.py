@@ -1,6 +1,7 @@
-"""Checkpoints: `step-N/` with tensors in safetensors and the rest in JSON. docs/runs.md describes the format."""
+"""Checkpoints: `step-N/` is an adapter, with what training needs to go on. docs/runs.md describes the format."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -12,9 +13,9 @@ from torch import Tensor
 from qlora_kit import atomic
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
-from qlora_kit.runs.provenance import FORMAT, check_format
+from qlora_kit.runs.provenance import FORMAT, check_format, is_as_written
 
-KEPT = 2  # so that a damaged one has another behind it
+STATE, TENSORS = "state.json", "tensors.safetensors"
 
 
 @dataclass
@@ -31,40 +32,60 @@ class Progress:
     budget: int = 0  # the planner's room, so that a resumed run makes the same packs and rounds alike
 
 
-def save_checkpoint(folder: Path, progress: Progress, tensors: dict[str, Tensor], layout: list[str]) -> None:
-    """`layout` names the adapters in their order in the flat tensors."""
-    path = folder / f"step-{progress.step}"
+@dataclass
+class Checkpoint:
+    progress: Progress
+    tensors: dict[str, Tensor]
+    layout: list[str]  # the adapters' names, in their order in the flat tensors
+    checksum: str = ""
+
+
+class Damaged(Exception):
+    pass
+
+
+def save_checkpoint(folder: Path, saved: Checkpoint, write_adapter: Callable[[Path], None], keep: int | None) -> None:
+    path = folder / f"step-{saved.progress.step}"
     if path.exists():
         return
-    tensors = {name: tensor.cpu() for name, tensor in tensors.items()}
-    state = {"format": FORMAT, "progress": asdict(progress), "layout": layout}
+    tensors = {name: tensor.cpu() for name, tensor in saved.tensors.items()}
+    state = {"format": FORMAT, "progress": asdict(saved.progress), "layout": saved.layout}
     with atomic.staged(path) as stage:
-        stage.mkdir()
-        save_file(tensors, stage / "tensors.safetensors")
-        (stage / "state.json").write_text(json.dumps(state | {"checksum": _checksum(state, tensors)}, indent=1))
-    for old in checkpoints(folder)[KEPT:]:
-        atomic.remove(old)
+        write_adapter(stage)
+        save_file(tensors, stage / TENSORS)
+        (stage / STATE).write_text(json.dumps(state | {"checksum": _checksum(state, tensors)}, indent=1))
+    for old in checkpoints(folder)[keep:] if keep else ():
+        if is_as_written(old, besides=(STATE, TENSORS)):
+            atomic.remove(old)
 
 
-def load_checkpoint(folder: Path, layout: list[str]) -> tuple[Progress, dict[str, Tensor]] | None:
+def read_checkpoint(path: Path) -> Checkpoint:
+    try:
+        state = json.loads((path / STATE).read_bytes())
+        check_format(state, path)
+        tensors, checksum = load_file(path / TENSORS, backend="pread"), state.pop("checksum")
+        if checksum != _checksum(state, tensors):
+            raise ValueError("its content doesn't match its checksum")
+    except (OSError, ValueError, KeyError, AttributeError, SafetensorError) as error:
+        raise Damaged(error) from None
+    return Checkpoint(Progress(**state["progress"]), tensors, state["layout"], checksum)
+
+
+def load_checkpoint(folder: Path, layout: list[str]) -> Checkpoint | None:
     """The newest that is whole. Damaged ones are set aside, never deleted."""
     damaged = []
     for path in checkpoints(folder):
         try:
-            state = json.loads((path / "state.json").read_bytes())
-            check_format(state, path)
-            tensors = load_file(path / "tensors.safetensors", backend="pread")
-            if state.pop("checksum") != _checksum(state, tensors):
-                raise ValueError("its content doesn't match its checksum")
-        except (OSError, ValueError, KeyError, SafetensorError) as error:
+            saved = read_checkpoint(path)
+        except Damaged as error:
             damaged.append((path, error))
             continue
-        if state["layout"] != layout:
+        if saved.layout != layout:
             raise UserError(f"{path} holds other adapters than the model has now. Has a library renamed its layers?")
         for other, reason in damaged:
             aside = other.rename(other.with_name(f"damaged-{other.name}-{other.stat().st_mtime_ns}"))
             say(f"The checkpoint {other} is damaged ({reason}). It is now {aside.name}; resuming from {path.name}.")
-        return Progress(**state["progress"]), tensors
+        return saved
     if damaged:
         raise UserError(
             f"The checkpoint {damaged[0][0]} is damaged ({damaged[0][1]}), and there is no whole one before it. "

@@ -1,10 +1,9 @@
 """The run folder: who may write to it, and whether a command continues the run that it holds."""
 
 import json
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
-from datetime import datetime
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -14,52 +13,21 @@ import yaml
 
 from qlora_kit import atomic
 from qlora_kit.config import Config
-from qlora_kit.data.corpus import TEXT_WINDOW
+from qlora_kit.console import say
 from qlora_kit.errors import UserError
-from qlora_kit.runs.provenance import FORMAT, check_format
+from qlora_kit.hub import Repo
+from qlora_kit.runs.checkpoints import STATE, checkpoints
+from qlora_kit.runs.identity import DamagedRun, Ending, Identity, Info, Kept, read_info
+from qlora_kit.runs.provenance import FILE, FORMAT, Provenance, is_as_written
 
-OURS = ("adapter", "checkpoints", "eval", "metrics.jsonl", "left_out.jsonl", "loss.png", "config.yaml", "run.json")
-# Settings that may change between the sittings of one run. The data and the base are compared by content instead.
-FREE = (
-    *("model", "revision", "output_dir", "trust_remote_code", "tasks", "wandb.", "data.train", "data.eval"),
-    *("train.memory_limit", "train.shard_base", "train.save_every", "train.samples", "train.epochs", "train.max_steps"),
-)
-
-
-@dataclass
-class Identity:
-    """What makes a run the run that it is."""
-
-    config: Config
-    model: str
-    revision: str | None
-    contents: dict[str, str | None]  # hashes, by what they are of
-    steps: int
-    started: datetime
-    text_window: int
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Those that must not change."""
-        sections = {name: keys for name, keys in self.config.model_dump(mode="json").items() if isinstance(keys, dict)}
-        flat = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
-        free = FREE if self.config.train.patience else (*FREE, "train.eval_every")
-        return {key: value for key, value in flat.items() if not key.startswith(free)}
-
-
-@dataclass
-class Kept:
-    """What a run stays with from its first sitting on. The defaults are a new run's."""
-
-    today: datetime | None = None
-    commit: str | None = None  # of the base, even if the model's branch has moved since
-    text_window: int | None = TEXT_WINDOW  # None is the model's whole context, as runs of format 1 have it
+RESULTS = ("adapter", "checkpoints", "eval")
+RECORDS = ("metrics.jsonl", "left_out.jsonl", "loss.png", "config.yaml", "run.json")
 
 
 class RunDirectory:
     def __init__(self, path: Path):
         self.path, self.checkpoints, self.adapter = path, path / "checkpoints", path / "adapter"
-        self.info: dict[str, Any] = {}  # run.json
+        self.info: Info | None = None  # of the run that this command continues
 
     @contextmanager
     def claimed(self, restart: bool) -> Iterator[None]:
@@ -75,6 +43,8 @@ class RunDirectory:
                 raise UserError(f"Another process is training in {self.path}. Stop it, or set output_dir.") from None
         try:
             self._read(restart)
+            for name in (".", "checkpoints", "eval", "earlier"):
+                atomic.sweep(self.path / name)
             yield
         finally:
             if made and not (self.path / "run.json").exists():
@@ -85,69 +55,123 @@ class RunDirectory:
             lock.release()
 
     def _read(self, restart: bool) -> None:
-        if not (self.path / "run.json").exists():
-            if found := [name for name in OURS if (self.path / name).exists()]:
-                raise UserError(
-                    f"{self.path} has a {found[0]} that is not from a qlora-kit run. Set another output_dir."
-                )
-            return
+        self.info = None
         try:
-            info = json.loads((self.path / "run.json").read_bytes())
-            check_format(info, self.path)
-            if missing := {"id", "started", "contents", "settings", "steps", "finished"} - info.keys():
-                raise KeyError(min(missing))
-        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            raise UserError(f"{self.path}/run.json is damaged, or another program's ({error!r}).") from None
+            info = read_info(self.path)
+        except DamagedRun as error:
+            found = [name for name in RESULTS + RECORDS if (self.path / name).exists()]
+            is_ours = (self.adapter / FILE).is_file() or any(self.checkpoints.glob(f"step-*/{STATE}"))
+            if found and not is_ours:
+                cause = (
+                    error if "run.json" in found else f"{self.path} has a {found[0]} that is not from a qlora-kit run."
+                )
+                raise UserError(f"{cause} Set another output_dir.") from None
+            if found and not restart:
+                raise UserError(f"{error} Without it the run can't resume. {self._ways_on()}") from None
+            return
+        if self._has_begun() and not restart:
+            self.info = info
+
+    def _has_begun(self) -> bool:
         metrics = self.path / "metrics.jsonl"
-        has_begun = self.checkpoints.exists() or self.adapter.exists() or (metrics.exists() and metrics.stat().st_size)
-        self.info = info if has_begun and not restart else {}
+        return self.checkpoints.exists() or self.adapter.exists() or (metrics.exists() and metrics.stat().st_size > 0)
+
+    def _ways_on(self) -> str:
+        start_anew = "--restart moves it aside, and starts anew."
+        if not (saved := [self.path] if self.adapter.exists() else checkpoints(self.checkpoints)):
+            return f"Set another output_dir; or {start_anew}"
+        return f"To go on from its weights, set lora.init_from={saved[0]} and another output_dir. Or {start_anew}"
 
     def kept(self, config: Config) -> Kept:
         if not self.info:
             return Kept()
-        commit = self.info["revision"] if not config.revision and self.info.get("model") == config.model else None
-        return Kept(datetime.fromisoformat(self.info["started"]), commit, self.info.get("text_window"))
+        commit = self.info.revision if not config.revision and self.info.model == config.model else None
+        return Kept(self.info.started, commit, self.info.text_window, self.info.inherits)
 
-    def is_finished(self, run: Identity) -> bool:
-        """Raises if the folder holds another run than this one."""
-        if not self.info:
-            return False
-        old, new = self.info["settings"], run.settings
-        changed = [
-            f"{key} was {old[key]!r}, and is now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]
-        ]
-        if not changed:
-            changed = [
-                f"the {what} changed" for what, mark in run.contents.items() if self.info["contents"][what] != mark
-            ]
-        if run.steps < self.info["steps"]:
-            changed.append(
-                f"it was to take {self.info['steps']:,} steps, and now {run.steps:,} (train.epochs, train.max_steps)"
-            )
-        if changed:
-            raise UserError(
-                f"{self.path} holds another run: {'; '.join(changed)}. Set another output_dir, or replace that run "
-                "with --restart."
-            )
-        has_ended = self.info["finished"] == "early" or (self.info["finished"] and run.steps == self.info["steps"])
-        return bool(has_ended) and self.adapter.exists()
+    def finished(self, run: Identity) -> Path | None:
+        """Where that run lies finished, if it does. Raises if the folder holds another, or one that can't go on."""
+        if not (info := self.info):
+            return None
+        if changed := run.differences(info):
+            raise UserError(f"{self.path} holds another run: {'; '.join(changed)}. {self._ways_on()}")
+        if run.steps in info.ends:
+            folder = self.path / info.ends[run.steps]
+            say(f"That run is finished, and is in {folder}. {self.path} holds its extension to {info.steps:,} steps.")
+            return folder
+        has_ended = info.finished == "early" or (info.finished and run.steps == info.steps)
+        damage = self._damage()
+        if has_ended and not damage:
+            if info.finished == "early":
+                say(f"The run in {self.path} is finished: its validation loss stopped falling. {self._ways_on()}")
+            elif checkpoints(self.checkpoints):
+                key = "train.max_steps" if run.config.train.max_steps else "train.epochs"
+                say(f"The run in {self.path} is finished. Raise {key} to train it longer.")
+            else:
+                say(f"The run in {self.path} is finished. {self._ways_on()}")
+            return self.path
+        if (info.finished or self.adapter.exists()) and not checkpoints(self.checkpoints):
+            advice = f"{damage} Or start anew with --restart." if damage else self._ways_on()
+            raise UserError(f"The run in {self.path} has no checkpoint left to go on from. {advice}")
+        if has_ended:
+            say(f"{damage} It is made again from the last checkpoint.")
+        return None
 
-    def begin(self, run: Identity, left_out: list[dict[str, Any]]) -> None:
-        """Called once the job is sure to start, so that a mistake in a restart costs no earlier run."""
+    def _damage(self) -> str | None:
+        adapter = Repo(str(self.adapter.resolve()))
+        try:
+            if not (provenance := Provenance.read(adapter)) or not adapter.json("adapter_config.json"):
+                return f"The adapter in {self.adapter} is missing, or has lost files."
+            provenance.check_files(adapter)
+        except UserError as error:
+            return str(error).partition(" Restore it")[0]
+        return None
+
+    def begin(self, run: Identity, left_out: list[dict[str, Any]]) -> Info:
+        """Called once the job is sure to start, so that a mistake in a restart moves no earlier run."""
         with atomic.writing(self.path):
-            atomic.sweep(self.checkpoints)
-            for name in () if self.info else OURS:
-                atomic.remove(self.path / name)
-        new = {"format": FORMAT, "id": uuid4().hex[:12], "started": run.started.isoformat()}
-        new["text_window"] = run.text_window
-        origin = {"model": run.model, "revision": run.revision, "contents": run.contents}
-        self.info = new | self.info | origin | {"settings": run.settings, "steps": run.steps}
+            if not self.info:
+                self._clear()
+            elif self.info.finished and run.steps > self.info.steps:
+                self.info.ends[self.info.steps] = self._keep_a_copy().relative_to(self.path).as_posix()
+        first = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window, "inherits": True}
+        now = {"model": run.model, "revision": run.revision, "contents": run.contents, "settings": run.settings}
+        self.info = Info(**dict(self.info or first) | now | {"format": FORMAT, "steps": run.steps, "finished": False})
         self.mark(finished=False)
         config = run.config.model_dump(mode="json") | {"revision": run.revision}
         atomic.write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         if left_out:
             atomic.write_text(self.path / "left_out.jsonl", "".join(json.dumps(row) + "\n" for row in left_out))
+        return self.info
 
-    def mark(self, finished: bool | str) -> None:
-        self.info["finished"] = finished
-        atomic.write_text(self.path / "run.json", json.dumps(self.info, indent=2))
+    def mark(self, finished: Ending) -> None:
+        assert self.info
+        self.info.finished = finished
+        atomic.write_text(self.path / "run.json", self.info.model_dump_json(indent=2))
+
+    def make_way_for_adapter(self) -> None:
+        """An earlier sitting's is deleted only if no one has touched it. A finished one has been copied already."""
+        if self.adapter.exists() and not is_as_written(self.adapter):
+            say(f"The adapter that was there is now in {self._move_aside(['adapter'])}.")
+        atomic.remove(self.adapter)
+
+    def _clear(self) -> None:
+        if self._has_begun() or (self.path / "eval").exists():
+            say(f"The earlier run is now in {self._move_aside([*RESULTS, *RECORDS])}.")
+        for name in RECORDS:  # of a run that never took a step
+            atomic.remove(self.path / name)
+
+    def _move_aside(self, names: list[str]) -> Path:
+        folder = atomic.next_number(self.path / "earlier")
+        folder.mkdir(parents=True)
+        for name in (name for name in names if (self.path / name).exists()):
+            (self.path / name).rename(folder / name)
+        return folder
+
+    def _keep_a_copy(self) -> Path:
+        folder = atomic.next_number(self.path / "earlier")
+        with atomic.staged(folder) as stage:
+            stage.mkdir()
+            for path in (self.path / name for name in ("adapter", *RECORDS) if (self.path / name).exists()):
+                (shutil.copytree if path.is_dir() else shutil.copyfile)(path, stage / path.name)
+        say(f"The run as it was finished is kept in {folder}.")
+        return folder

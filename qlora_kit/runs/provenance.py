@@ -1,85 +1,116 @@
-"""What a trained model's folder says of its origin, in `qlora_kit.json`."""
+"""What a trained model's folder says of its origin, in `qlora_kit.json`, and whether that still holds."""
 
+import hashlib
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import BaseModel, ValidationError
-from transformers import GenerationConfig
 
-from qlora_kit.config import Data, NamedColumns, Quantization
+from qlora_kit.adapters.attaching import WEIGHTS, read_weights
+from qlora_kit.config import NamedColumns, Quantization
 from qlora_kit.console import say
-from qlora_kit.data.chat import ChatFormat
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
-from qlora_kit.runs.card import model_card
 from qlora_kit.weights.base import Base
 
-FORMAT = 1
+FORMAT = 2
 FILE = "qlora_kit.json"
+TEMPLATE = "chat_template.jinja"
+REPAIR = "Restore it from a copy. If it is a run's adapter, the run's training command makes it again."
+ZEROS_IN_A_ROW = 32
 
 
 class Provenance(BaseModel):
+    """The defaults are what is assumed of a folder of format 1."""
+
     format: int = FORMAT
     base: str
     revision: str | None
     fingerprint: str
+    sample: str | None = None
     quantization: Quantization
-    system: str | None
-    columns: NamedColumns
+    system: str | None = None
+    has_conversations: bool = True  # or it has learned only plain text
+    needs_repairs: bool = True  # of its template
+    columns: NamedColumns = {}
     source_columns: list[NamedColumns] = []  # of the sources that have their own
     ignore: list[str] = []
-    step: int | None
+    step: int | None = None
+    checksums: dict[str, str] = {}  # of the files beside this one
 
     @staticmethod
-    def of(base: Base, data: Data | None = None, step: int | None = None) -> "Provenance":
-        return Provenance(
-            base=base.repo.name,
-            revision=base.repo.revision,
-            fingerprint=base.fingerprint,
-            quantization=base.quantization,
-            system=data.system if data else None,
-            columns=data.columns if data else {},
-            source_columns=[source.columns for source in data.train if source.columns] if data else [],
-            ignore=data.ignore if data else [],
-            step=step,
-        )
+    def of(base: Base, **training: Any) -> "Provenance":
+        origin = {"base": base.repo.name, "revision": base.repo.revision, "fingerprint": base.fingerprint}
+        return Provenance.model_validate(origin | {"sample": base.sample, "quantization": base.quantization} | training)
 
     @staticmethod
     def read(repo: Repo) -> "Provenance | None":
+        if not repo.file(FILE):
+            return None
         values = repo.json(FILE)
         check_format(values, repo.name)
         try:
-            return Provenance.model_validate(values) if values else None
+            return Provenance.model_validate(values)
         except ValidationError as error:
-            raise UserError(f"{repo.name}/{FILE} is damaged: {error}") from None
+            raise UserError(f"{repo.name}/{FILE} is damaged. {REPAIR}\n{error}") from None
 
-    def write(self, folder: Path, chat: ChatFormat, generation: dict[str, Any], library: str, usage: str) -> None:
-        """All that goes beside the weights. `generation` is the base's generation_config.json."""
-        (folder / FILE).write_text(self.model_dump_json(indent=2), "utf-8")
-        chat.tokenizer.save_pretrained(folder)
-        defaults = {key: value for key, value in generation.items() if not key.startswith("_")}
-        (folder / "generation_config.json").write_text(
-            GenerationConfig(**defaults | {"eos_token_id": chat.stop_ids}).to_json_string(), "utf-8"
-        )
-        (folder / "README.md").write_text(
-            model_card(self.base, self.quantization, self.step, self.system, library, usage), "utf-8"
-        )
+    def write(self, folder: Path, with_checksums: bool) -> None:
+        """After the other files."""
+        files = sorted(folder.iterdir()) if with_checksums else []
+        changes = {"format": FORMAT, "checksums": {path.name: checksum(path) for path in files}}
+        (folder / FILE).write_text(self.model_copy(update=changes).model_dump_json(indent=2), "utf-8")
+
+    def is_of(self, base: Base) -> bool:
+        if self.revision is None:  # it was a folder
+            return base.content == self.fingerprint
+        if base.repo.revision == self.fingerprint:
+            return True
+        return base.sample == (self.sample or base.stored_in(find_repo(self.base, self.revision)).sample)
+
+    def check_files(self, repo: Repo) -> None:
+        """Raises if the folder would not give the model that was trained."""
+        template = repo.file(TEMPLATE)
+        if not template or not template.read_bytes().strip() or b"\0" in template.read_bytes():
+            raise UserError(f"{TEMPLATE} of '{repo.name}' is missing, empty or damaged. {REPAIR}")
+        if self.checksums.get(TEMPLATE, checksum(template)) != checksum(template):
+            say(f"{TEMPLATE} of '{repo.name}' has been changed since training. It is used as it is now.")
+        for name in ("tokenizer_config.json", "tokenizer.json", "generation_config.json"):
+            path = repo.file(name)
+            if not (path and (self.checksums.get(name) == checksum(path) or repo.json(name))):
+                raise UserError(f"{name} of '{repo.name}' is missing or empty. {REPAIR}")
+        if (weights := repo.file(WEIGHTS)) and not self._are_whole(repo, weights):
+            on_purpose = f" If you changed it on purpose, take `checksums` out of {FILE}." if self.checksums else ""
+            raise UserError(f"{weights} is damaged: it is not what training wrote. {REPAIR}{on_purpose}")
+        if not weights and not repo.file("config.json"):
+            raise UserError(f"'{repo.name}' has lost its {WEIGHTS}. {REPAIR}")
+
+    def _are_whole(self, repo: Repo, weights: Path) -> bool:
+        if WEIGHTS in self.checksums:
+            return checksum(weights) == self.checksums[WEIGHTS]
+        try:  # Without a checksum, lost blocks still show: A starts as random numbers, and is never zero.
+            matrices = [tensor for name, tensor in read_weights(repo).items() if ".lora_A." in name]
+        except UserError:
+            return False
+        zeros = bytes(ZEROS_IN_A_ROW * 4)
+        return not any(zeros in matrix.float().numpy().tobytes() for matrix in matrices)
+
+
+def checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
+
+
+def is_as_written(folder: Path, besides: tuple[str, ...] = ()) -> bool:
+    """Whether deleting it would lose nothing that a user added or changed. `besides` are other files of ours."""
+    try:
+        provenance = Provenance.read(Repo(str(folder.resolve())))
+        files = [path for path in folder.iterdir() if path.name not in (FILE, *besides)]
+        return all(provenance and provenance.checksums.get(path.name) == checksum(path) for path in files)
+    except (UserError, OSError):
+        return False
 
 
 def check_format(values: dict[str, Any], where: object) -> None:
-    if values.get("format", FORMAT) > FORMAT:
+    if isinstance(values.get("format"), int) and values["format"] > FORMAT:
         raise UserError(f"{where} has format {values['format']}, from a newer qlora-kit. Upgrade to open it.")
-
-
-def find_adapter(name: str, trust_remote_code: bool = False) -> Repo:
-    """Like `find_repo`, but a run folder stands for its adapter."""
-    folder = Path(name).expanduser()
-    if name.endswith(".gguf") or (folder / "model.gguf").is_file():
-        raise UserError(f"{name} is a GGUF export, which llama.cpp and Ollama run. Name the run that it came from.")
-    if (folder / "run.json").is_file():
-        if not (folder / "adapter").is_dir():
-            raise UserError(f"The run in {name} has no adapter yet. Run its training command again to finish it.")
-        if not Repo(str(folder.resolve())).json("run.json").get("finished"):
-            say(f"The run in {name} is not finished. This is its adapter from when it was last stopped.")
-        name = str(folder / "adapter")
-    return find_repo(name, None, trust_remote_code)

@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -32,10 +33,13 @@ class Loop:
         self.progress = Progress(loss_scale=FLOAT16_SCALE if self.scales_loss else 1)
         self.best: Tensor | None = None  # the weights at the lowest validation loss, if stopping early
 
-    def run(self, log: Callable[[dict[str, float]], None], save: Callable[[], None]) -> str:
-        """Train until there is a reason to stop: "done", "early" or "interrupted". It is saved by then."""
+    def run(
+        self, log: Callable[[dict[str, float]], None], save: Callable[[], None]
+    ) -> Literal["done", "early", "interrupted"]:
+        """Train until there is a reason to stop. It is saved by then."""
         progress, settings, steps = self.progress, self.settings, self.setup.steps
         started, saved, bad_steps = time.monotonic() - progress.elapsed, time.monotonic(), 0
+        before = self._validate_start()
         with _deferred_signals() as signals:
             while progress.step < steps and not self._has_stalled():
                 step = progress.step + 1
@@ -57,7 +61,7 @@ class Loop:
                 if self.setup.validation and (is_last_of_period or step == steps):
                     figures["eval_loss"] = self._validate(step)
                 progress.step, progress.elapsed = step, time.monotonic() - started
-                log(figures | {"elapsed": progress.elapsed})
+                log(figures | (before if step == 1 else {}) | {"elapsed": progress.elapsed})
 
                 if settings.save_every:
                     is_due = step % settings.save_every == 0
@@ -71,7 +75,7 @@ class Loop:
                     save()
                     saved = time.monotonic()
             save()
-        return "done" if progress.step == steps else "early"
+        return "early" if self._has_stalled() else "done"
 
     def _take_step(self, groups: list[Group], rate: float) -> tuple[float, float]:
         """Returns the loss, and the gradient's norm before clipping. Unless both are finite, nothing has changed."""
@@ -97,13 +101,24 @@ class Loop:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
         return loss, norm
 
-    def _validate(self, step: int) -> float:
+    def _validate_start(self) -> dict[str, float]:
+        """An adapter that training starts from may stay the best. A new one has learned nothing, so it can't."""
+        if self.progress.step or not self.setup.validation:
+            return {}
+        loss = self._validate(0) if self.setup.start else self._validation_loss()
+        say(f"step 0/{self.setup.steps}: validation loss {loss:.4f}")
+        return {"eval_loss_before": loss}
+
+    def _validation_loss(self) -> float:
         assert self.setup.validation
-        objective, progress, total, count = self.setup.objective, self.progress, 0.0, 0.0
+        objective, total, count = self.setup.objective, 0.0, 0.0
         for groups in map(each_alone, self.setup.validation.chunks(VALIDATED_TOGETHER)):
             total += self.engine.add_up(groups, objective)[0].item()
             count += objective.count(groups)
-        loss = total / count
+        return total / count
+
+    def _validate(self, step: int) -> float:
+        loss, progress = self._validation_loss(), self.progress
         progress.validations_since_best += 1
         if loss < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0

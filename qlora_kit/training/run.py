@@ -1,12 +1,22 @@
 """What `train` returns."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from qlora_kit.console import counted, printable
 from qlora_kit.evaluation.results import Evaluation
+from qlora_kit.runs.checkpoints import checkpoints
+from qlora_kit.runs.identity import read_info
+from qlora_kit.runs.metrics import read_metrics
+
+
+def last_step(folder: Path) -> int:
+    """Of a finished run. One that stopped early has it only in its checkpoints and its metrics."""
+    if (info := read_info(folder)).finished == "done":
+        return info.steps
+    saved = [int(path.name.removeprefix("step-")) for path in checkpoints(folder / "checkpoints")]
+    return max([0, *saved, *(line["step"] for line in read_metrics(folder))])
 
 
 @dataclass
@@ -19,7 +29,7 @@ class Run:
 
     @property
     def metrics(self) -> list[dict[str, Any]]:
-        return [json.loads(line) for line in (self.path / "metrics.jsonl").read_bytes().splitlines()]
+        return read_metrics(self.path)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -31,8 +41,9 @@ class Run:
             blocks.append(f"prompt: {prompt}\nbase:   {base}\ntuned:  {tuned}")
         if self.evaluation:
             blocks.append(str(self.evaluation))
-        last = self.metrics[-1]
-        figures = counted(last["step"], "step")
+        step = last_step(self.path)
+        last = next((line for line in self.metrics if line["step"] == step), {})
+        figures = counted(step, "step")
         for key, name in (("loss", "loss"), ("eval_loss", "validation loss")):
             figures += "" if last.get(key) is None else f", {name} {last[key]:.4f}"
         blocks.append(

@@ -6,9 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from peft.tuners.tuners_utils import check_target_module_exists
 
-from qlora_kit.adapters.attaching import read_config, trained_ids
+from qlora_kit.adapters.attaching import read_config, read_shapes, trained_ids, vocabulary_of
 from qlora_kit.adapters.targets import targeted_layers
 from qlora_kit.backend import Backend
 from qlora_kit.config import Config, Lora
@@ -19,8 +18,9 @@ from qlora_kit.engine.memory.budget import STEPS_SAMPLED, Workload
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo, find_repo
 from qlora_kit.packing import Group, each_alone
-from qlora_kit.runs.directory import Identity, Kept
-from qlora_kit.runs.provenance import find_adapter
+from qlora_kit.runs.finding import find_model
+from qlora_kit.runs.identity import Identity, Kept
+from qlora_kit.runs.provenance import Provenance
 from qlora_kit.training.objectives import Supervised
 from qlora_kit.weights.base import Base
 
@@ -28,15 +28,17 @@ from qlora_kit.weights.base import Base
 class TrainingSetup:
     def __init__(self, config: Config, backend: Backend, kept: Kept | None = None):
         kept = kept or Kept()
+        repo = find_repo(config.model, kept.commit or config.revision, config.trust_remote_code)
+        start = config.lora.init_from
+        self.start: Repo | None
+        self.parent: Provenance | None
+        self.start, self.parent = find_model(start, config.trust_remote_code) if start else (None, None)
+        if kept.inherits:
+            config = _inheriting(config, self.parent or Provenance.read(repo), bool(self.parent), backend)
         data, train = config.data, config.train
-        self.base = Base(
-            find_repo(config.model, kept.commit or config.revision, config.trust_remote_code),
-            config.quantization,
-            backend,
-        )
-        self.start = find_adapter(config.lora.init_from, config.trust_remote_code) if config.lora.init_from else None
-        if self.start and Path(self.start.name).is_relative_to(Path(config.output_dir).resolve()):
-            raise UserError("lora.init_from lies inside output_dir, where the run would replace it. Set another.")
+        self.base = Base(repo, config.quantization, backend)
+        if start and Path(start).expanduser().resolve().is_relative_to(Path(config.output_dir).resolve()):
+            raise UserError("lora.init_from lies inside output_dir. Set another output_dir for the new run.")
         tokenizer = self.start if self.start and self.start.file("tokenizer_config.json") else self.base.repo
         self.chat = ChatFormat(tokenizer, data.chat_template, data.template_args, data.added_tokens, kept.today)
         lora = self._inherit(config.lora, self.start) if self.start else config.lora
@@ -46,10 +48,7 @@ class TrainingSetup:
             raise UserError(
                 f"data.max_length is {data.max_length:,}, but the model has {self.base.context:,} positions."
             )
-        layers = targeted_layers(self.base, lora.target_modules) if not self.start else self._adapted(self.start)
-        token_rows = len(self.chat.new_ids) * (1 if self.base.text_config.tie_word_embeddings else 2)
-        self.trainable = sum(lora.r * sum(layer.weight.shape) for layer in layers.values())
-        self.trainable += token_rows * self.base.text_config.hidden_size
+        self.trainable = sum(map(math.prod, read_shapes(self.start).values())) if self.start else self._count_new(lora)
 
         self.text_window = kept.text_window or self.base.context
         self.train, self.validation = load_data(data, self.chat, self.base.context, train.seed, self.text_window)
@@ -57,9 +56,11 @@ class TrainingSetup:
         self.batches = Batches(self.train, train.batch_size, train.shuffle, train.seed)
         self.steps = train.max_steps or max(1, math.ceil(round(train.epochs * self.batches.per_epoch, 6)))
 
-    def _adapted(self, start: Repo) -> dict[str, torch.nn.Module]:
-        config = read_config(start)
-        return {name: module for name, module in self.base.linears.items() if check_target_module_exists(config, name)}
+    def _count_new(self, lora: Lora) -> int:
+        """The parameters of a new adapter."""
+        layers, embedding = targeted_layers(self.base, lora.target_modules), self.base.skeleton.get_input_embeddings()
+        token_rows = len(self.chat.new_ids) * (1 if self.base.is_tied else 2)
+        return sum(lora.r * sum(layer.weight.shape) for layer in layers.values()) + token_rows * embedding.embedding_dim
 
     def _inherit(self, lora: Lora, start: Repo) -> Lora:
         """An adapter's shape is its own. Only its dropout can change."""
@@ -71,9 +72,27 @@ class TrainingSetup:
                 raise UserError(
                     f"lora.{key} is {getattr(lora, key)}, but the adapter in lora.init_from has {own[key]}."
                 )
-        if set(self.chat.new_ids) - set(trained_ids(saved)):
+        shapes, embedding = read_shapes(start), self.base.skeleton.get_input_embeddings()
+        has_all_rows = [vocabulary_of(self.base, saved, shapes), embedding.embedding_dim] in shapes.values()
+        if set(self.chat.new_ids) - set(trained_ids(saved)) and (self.chat.has_grown or not has_all_rows):
             raise UserError("The template or data.added_tokens brings tokens that lora.init_from has no rows for.")
         return lora.model_copy(update=own)
+
+    def provenance(self, step: int | None = None) -> Provenance:
+        data, stores = self.config.data, self.train.stores
+        systems = {system for store in stores for system in store.systems}
+        is_shared = len(systems) == 1 and len(self.train) > 1  # by every conversation
+        return Provenance.of(
+            self.base,
+            system=data.system or (min(systems) if is_shared else None) or None,
+            has_conversations=bool(systems or (self.parent and self.parent.has_conversations)),
+            needs_repairs=any(store.needs_repairs for store in stores)
+            or bool(self.parent and self.parent.needs_repairs),
+            columns=data.columns,
+            source_columns=[source.columns for source in data.train if source.columns],
+            ignore=data.ignore,
+            step=step,
+        )
 
     def groups(self, step: int) -> list[Group]:
         return each_alone(self.batches(step))
@@ -122,3 +141,18 @@ class TrainingSetup:
             "rejected answers, which are not learned": sum(store.rejected for store in self.train.stores),
             **Counter(str(row["reason"]) for row in self.left_out),
         }
+
+
+def _inheriting(config: Config, parent: Provenance | None, is_adapter: bool, backend: Backend) -> Config:
+    """What the config leaves unsaid is as in the run that made its starting point: an adapter, or a merged model."""
+    if not parent:
+        return config
+    data, quantization = config.data, config.quantization
+    if "system" not in data.model_fields_set:
+        data = data.model_copy(update={"system": parent.system})
+    if is_adapter:
+        unsaid = parent.quantization.model_dump(exclude=quantization.model_fields_set)
+        if unsaid.get("compute_dtype") == "bfloat16" and backend.default_dtype("") != torch.bfloat16:
+            del unsaid["compute_dtype"]  # this device lacks it
+        quantization = quantization.model_copy(update=unsaid)
+    return config.model_copy(update={"data": data, "quantization": quantization})

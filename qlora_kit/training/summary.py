@@ -3,6 +3,7 @@
 import numpy as np
 from peft import PeftModel
 
+from qlora_kit.adapters.attaching import without_adapter
 from qlora_kit.console import counted, say, size, table
 from qlora_kit.engine.engine import Engine
 from qlora_kit.training.setup import TrainingSetup
@@ -76,6 +77,6 @@ def sample_answers(setup: TrainingSetup, adapted: PeftModel, engine: Engine) -> 
         return [decode(ids) + ("..." if len(ids) == length else "") for ids in generated]
 
     say("Generating sample answers.")
-    with adapted.disable_adapter():
+    with without_adapter(adapted):
         before = answers()
     return list(zip(shown, before, answers(), strict=True))

@@ -17,16 +17,15 @@ from qlora_kit import atomic
 from qlora_kit.backend import Backend
 from qlora_kit.config import Config
 from qlora_kit.console import say, size
+from qlora_kit.runs import metrics
 
 LINE_EVERY = 10  # seconds, without a terminal
 
 
 class Tracker:
     def __init__(self, folder: Path, config: Config, run_id: str, step: int, steps: int, backend: Backend):
-        """Lines after `step` are from work that no checkpoint kept, and are dropped."""
-        self.path, self.steps, self.backend = folder / "metrics.jsonl", steps, backend
-        lines = self.path.read_text().splitlines(keepends=True)[:step] if self.path.exists() else []
-        atomic.write_text(self.path, "".join(line for line in lines if line.endswith("\n")))
+        self.path, self.steps, self.backend = folder / metrics.FILE, steps, backend
+        metrics.repair_metrics(folder, step)
         self.wandb = Wandb(folder, config, run_id)
         is_watched = sys.stderr.isatty() or type(sys.stderr).__module__.startswith("ipykernel")
         layout = "{percentage:3.0f}% {bar} {n_fmt}/{total_fmt}{postfix}"
@@ -38,6 +37,8 @@ class Tracker:
         figures = {key: value if math.isfinite(value) else None for key, value in figures.items()}
         with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(figures) + "\n")
+        if "eval_loss_before" in figures:
+            self.wandb.log({"step": 0, "eval_loss": figures.pop("eval_loss_before")})
         self.wandb.log(figures)
 
         now, step = time.monotonic(), figures["step"]
@@ -63,8 +64,8 @@ class Tracker:
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 
-        with self.path.open() as file:
-            rows = [json.loads(line) for line in file]
+        rows = metrics.read_metrics(self.path.parent)
+        rows = [{"step": 0, "eval_loss": row.get("eval_loss_before")} for row in rows[:1]] + rows
         figure = Figure(figsize=(7, 4), layout="constrained")
         axes = figure.subplots()
         for key, label, style in (("loss", "training", "-"), ("eval_loss", "validation", "o-")):

@@ -1,6 +1,7 @@
 """One sitting of a run: claim the folder, load, resume if there is a checkpoint, train, and save the adapter."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from peft import PeftModel
@@ -18,12 +19,14 @@ from qlora_kit.evaluation.evaluator import Evaluator
 from qlora_kit.evaluation.reading import HowToRead
 from qlora_kit.models import LoadedModel, ModelSource
 from qlora_kit.ranks import Ranks, own_backend
-from qlora_kit.runs.checkpoints import load_checkpoint, save_checkpoint
+from qlora_kit.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from qlora_kit.runs.directory import RunDirectory
+from qlora_kit.runs.handover import write_beside_weights
+from qlora_kit.runs.metrics import repair_metrics
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.training.loop import Loop
 from qlora_kit.training.optimizer import Optimizer
-from qlora_kit.training.run import Run
+from qlora_kit.training.run import Run, last_step
 from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.training.summary import opening_summary, sample_answers
 from qlora_kit.training.tracking import Tracker
@@ -41,29 +44,31 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
             setup = TrainingSetup(config, own_backend(), directory.kept(config))
         if len(set(ranks.gather(setup.train.fingerprint))) > 1:
             raise UserError("The processes read different training data. Give every machine the same files.")
+        if finished := ranks.from_main(directory.finished(setup.identity()) if ranks.is_main else None):
+            if ranks.is_main:
+                repair_metrics(finished, last_step(finished))
+            return Run(finished)
         run = Run(directory.path)
-        if ranks.from_main(ranks.is_main and directory.is_finished(setup.identity())):
-            say(f"The run in {directory.path} is finished. Raise train.epochs or train.max_steps to train it longer.")
-            return run
         if ranks.in_lockstep and config.tasks:
             raise UserError(
                 "`tasks` run in one process, which a sharded base doesn't allow. Use `qlora-kit eval` after."
             )
-        source = ModelSource(setup.base, setup.chat, None, Provenance.of(setup.base, config.data), directory.path)
+        source = ModelSource(setup.base, setup.chat, None, setup.provenance(), directory.path)
         evaluator = Evaluator(config.tasks, source, HowToRead()) if config.tasks else None
 
         adapted, loop = _load(setup, ranks, lender, stack)
         _resume(loop, directory)
         if ranks.is_main:
-            directory.begin(setup.identity(), setup.left_out)
+            info = directory.begin(setup.identity(), setup.left_out)
             tracker = Tracker(
-                directory.path, setup.config, directory.info["id"], loop.progress.step, setup.steps, setup.base.backend
+                directory.path, setup.config, info.id, loop.progress.step, setup.steps, setup.base.backend
             )
             stack.callback(tracker.wandb.finish)
             with tracker.bar:
-                ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, directory, tracker))
+                ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, directory, adapted, tracker))
             release_memory()
-            _save_adapter(loop, directory, adapted)
+            if not (ending == "interrupted" and info.ends):  # a finished adapter stays until its extension is finished
+                source.provenance = _save_adapter(loop, directory, adapted)
             tracker.plot()
             directory.mark(finished=False if ending == "interrupted" else ending)
         else:
@@ -87,7 +92,8 @@ def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack:
     budget.check(expected_planner(budget))
     stack.enter_context(budget.enforced())
     model = lender.lend(base) if lender else load_model(base, sharded=ranks.in_lockstep)
-    stack.enter_context(removed_afterwards(model))
+    if lender:
+        stack.enter_context(removed_afterwards(model))
     if setup.start:
         adapted = load_adapter(model, base, setup.start, config.lora.dropout)
     else:
@@ -106,30 +112,35 @@ def _resume(loop: Loop, directory: RunDirectory) -> None:
     ranks, planner = loop.engine.ranks, loop.engine.planner
     is_reader = ranks.is_main and directory.info
     if saved := ranks.from_main(load_checkpoint(directory.checkpoints, loop.optimizer.layout) if is_reader else None):
-        loop.progress, tensors = saved
-        loop.optimizer.restore(tensors)
-        loop.best = tensors.get("best")
+        loop.progress, loop.best = saved.progress, saved.tensors.get("best")
+        loop.optimizer.restore(saved.tensors)
         if abs(loop.progress.budget - planner.room) < 0.03 * planner.room:  # the same memory, measured again
             planner.set_room(loop.progress.budget)
         say(f"Resuming after step {loop.progress.step:,}.")
 
 
-def _save_checkpoint(loop: Loop, directory: RunDirectory, tracker: Tracker) -> None:
+def _save_checkpoint(loop: Loop, directory: RunDirectory, adapted: PeftModel, tracker: Tracker) -> None:
     loop.progress.budget = loop.engine.planner.room
     tracker.flush()
     tensors = loop.optimizer.state() | ({} if loop.best is None else {"best": loop.best})
-    save_checkpoint(directory.checkpoints, loop.progress, tensors, loop.optimizer.layout)
+    write = partial(_write_adapter, adapted, loop.setup, loop.setup.provenance(loop.progress.step))
+    saved = Checkpoint(loop.progress, tensors, loop.optimizer.layout)
+    save_checkpoint(directory.checkpoints, saved, write, loop.settings.keep_checkpoints)
 
 
-def _save_adapter(loop: Loop, directory: RunDirectory, adapted: PeftModel) -> None:
-    setup, step = loop.setup, loop.progress.step
+def _save_adapter(loop: Loop, directory: RunDirectory, adapted: PeftModel) -> Provenance:
+    step = loop.progress.step
     if loop.best is not None:
         step = loop.progress.best_step
         loop.optimizer.weights.data.copy_(loop.best)
         say(f"Keeping the adapter of step {step:,}, with the lowest validation loss: {loop.progress.best_loss:.4f}.")
-    usage = "This is a PEFT adapter. Load the base in that precision, then call `PeftModel.from_pretrained`."
+    provenance = loop.setup.provenance(step)
     with atomic.staged(directory.adapter) as stage:
-        save_adapter(adapted, stage)
-        provenance = Provenance.of(setup.base, setup.config.data, step)
-        provenance.write(stage, setup.chat, setup.base.repo.json("generation_config.json"), "peft", usage)
-        atomic.remove(directory.adapter)  # an earlier sitting's; the checkpoint can always make it again
+        _write_adapter(adapted, loop.setup, provenance, stage)
+        directory.make_way_for_adapter()
+    return provenance
+
+
+def _write_adapter(adapted: PeftModel, setup: TrainingSetup, provenance: Provenance, folder: Path) -> None:
+    save_adapter(adapted, folder)
+    write_beside_weights(folder, setup.base, setup.chat, provenance)

@@ -41,3 +41,19 @@ def test_a_stopped_run_ends_as_it_would_have(stored, name, capsys):
     assert "Resuming after step 2" in capsys.readouterr().err
     assert losses(run) == pytest.approx(losses(Run(Path(name))), rel=1e-5)
     assert tiny.overall_error(weights(run), weights(Run(Path(name)))) < 1e-3
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_a_checkpoint_is_a_model(stored, name):
+    before = snapshot(f"{name}-stopped/checkpoints")
+    models = (f"{name}-stopped/checkpoints/step-2", f"{name}-stopped")
+    got, expected = (qlora_kit.eval(model, "pairs.jsonl", limit=4, with_base=False) for model in models)
+    assert (got.results, got.settings["step"]) == (expected.results, 2)
+    assert snapshot(f"{name}-stopped/checkpoints") == before
+
+
+def test_a_zeroed_block_is_noticed_without_a_checksum(stored):
+    path = Path(next(iter(RUNS)), "adapter/adapter_model.safetensors")
+    path.write_bytes(path.read_bytes()[:-8192] + bytes(4096) + path.read_bytes()[-4096:])
+    with pytest.raises(qlora_kit.UserError, match="damaged"):
+        qlora_kit.load(path.parent)

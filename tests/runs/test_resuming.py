@@ -41,7 +41,12 @@ def test_a_signal_saves_and_the_run_resumes_in_a_later_epoch(config, tmp_path, n
     assert qlora_kit.load(tmp_path / "run").adapted
     run = qlora_kit.train(config, *settings, "train.memory_limit=20GiB", "train.save_every=3")
     assert (losses(run), adapter_bytes(run)) == (losses(whole), adapter_bytes(whole))
-    assert {path.suffix for path in (run.path / "checkpoints").glob("*/*")} == {".json", ".safetensors"}
+    assert {path.suffix for path in (run.path / "checkpoints").glob("*/*")} == {
+        ".json",
+        ".safetensors",
+        ".jinja",
+        ".md",
+    }
 
 
 def test_a_finished_run_is_left_alone_or_trained_longer(config, tmp_path):
