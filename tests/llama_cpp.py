@@ -2,7 +2,11 @@
 
 import json
 import shutil
+import socket
 import subprocess
+import time
+from contextlib import contextmanager, suppress
+from urllib.request import ProxyHandler, Request, build_opener
 
 import pytest
 
@@ -25,6 +29,46 @@ def llama_tokens(path, text, folder):
 def llama_answer(path, prompt, most=40):
     options = ["-no-cnv", "--no-display-prompt", "--no-escape", "--temp", 0, "-c", 1024, "-t", 2, "--no-warmup"]
     return llama("llama-completion", "-m", path, "-p", prompt, "-n", most, *options).strip()
+
+
+@contextmanager
+def llama_server(path):
+    """Gives a function that posts to it."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+
+    def post(route, **body):
+        data = json.dumps(body).encode() if body else None
+        request = Request(f"http://127.0.0.1:{port}/{route}", data, {"Content-Type": "application/json"})
+        return json.load(build_opener(ProxyHandler({})).open(request, timeout=120))
+
+    words = [
+        "llama-server",
+        "-m",
+        path,
+        "--jinja",
+        "--host",
+        "127.0.0.1",
+        "--port",
+        port,
+        "-c",
+        2048,
+        "-t",
+        1,
+        "-np",
+        1,
+    ]
+    process = subprocess.Popen(list(map(str, words)), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        while process.poll() is None:
+            with suppress(OSError):
+                if post("health"):
+                    break
+            time.sleep(0.05)
+        yield post
+    finally:
+        process.kill()
+        process.wait()
 
 
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")

@@ -9,11 +9,13 @@ from typing import Any
 import xxhash
 from transformers import AddedToken, AutoTokenizer
 
+from qlora_kit.data import preamble
 from qlora_kit.data.conversation import Conversation
 from qlora_kit.data.template import Template
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 
+TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json", "chat_template.jinja", "special_tokens_map.json")
 # For models that have no template. The tokenizer's own end token closes each answer, since the model knows that one.
 PLAIN = (
     "{% for message in messages %}{{ '### ' + message.role | capitalize + ':\\n' + message.content }}"
@@ -36,25 +38,25 @@ class ChatFormat:
         added_tokens: Sequence[str] = (),
         today: datetime | None = None,
     ):
+        for file in TOKENIZER_FILES:  # transformers would take a failure to fetch one for its absence
+            repo.file(file)
         self.tokenizer = tokenizer = repo.load(AutoTokenizer)
         if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
             raise UserError(f"'{repo.name}' has no tokenizer files.")
-        tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added_tokens])
+        self.has_grown = tokenizer.add_tokens([AddedToken(token, normalized=False) for token in added_tokens]) > 0
         self.bos = [tokenizer.bos_token_id] if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else []
         name, text = self._choose(template, repo)
-        # As defaults inside the template, the arguments travel with it to wherever the tuned model is served.
-        defaults = [
-            f"{{% set {key} = {key} | default({value!r}) %}}{{{{ '' }}}}" for key, value in (arguments or {}).items()
-        ]
-        tokenizer.chat_template = "".join(defaults) + text
+        self.text, self.arguments = preamble.without_additions(text), dict(arguments or {})
 
         declared = [tokenizer.eos_token_id]
         for file in ("generation_config.json", "config.json"):
             ids = repo.json(file).get("eos_token_id")
             declared += ids if isinstance(ids, list) else [ids]
         declared = [id_ for id_ in dict.fromkeys(declared) if id_ in tokenizer.added_tokens_decoder]
-        self.template = Template(tokenizer, name, tokenizer.convert_ids_to_tokens(declared), today or datetime.now())
+        stop_tokens = tokenizer.convert_ids_to_tokens(declared)
+        self.template = Template(tokenizer, name, self.text, self.arguments, stop_tokens, today or datetime.now())
         self.encoder = self.template.encoder
+        tokenizer.chat_template = self.portable_template(None, False)
         ends = tokenizer.convert_tokens_to_ids([self.template.end, self.template.call_end])
         self.stop_ids: list[int] = list(dict.fromkeys(ends + declared))
         # A model that doesn't stop at the template's end token has not been taught this template's tokens.
@@ -73,6 +75,12 @@ class ChatFormat:
             return f"The chat template {template}", Path(template).expanduser().read_text("utf-8-sig")
         except (OSError, UnicodeError) as error:
             raise UserError(f"data.chat_template is auto, none, Jinja text or a file of it: {error}") from None
+
+    def portable_template(self, system: str | None, with_repairs: bool) -> str:
+        """What makes another program write the text that training saw."""
+        repairs = self.template.repairs.jinja if with_repairs else ""
+        additions = preamble.additions(self.encoder.escape(system), repairs)
+        return preamble.defaults(self.template.arguments) + additions + self.text
 
     @cached_property
     def fingerprint(self) -> str:

@@ -56,10 +56,12 @@ class Preparation:
         self.part, self.reading = part, reading
         self.reader = RowReader(reading.columns, reading.system)
         self.needs_repairs, self.rejected = False, 0
+        self.systems: set[str] = set()  # the conversations' system prompts, up to two. Empty text stands for none.
 
     def notes(self) -> dict[str, Any]:
         columns = {str(header): is_used for header, is_used in self.reader.is_used.items()}
-        return {"columns": columns, "needs_repairs": self.needs_repairs, "rejected": self.rejected}
+        found = {"needs_repairs": self.needs_repairs, "rejected": self.rejected, "systems": sorted(self.systems)}
+        return {"columns": columns, **found}
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The tokenizer lets go of the interpreter, so it works on one batch while the next is rendered."""
@@ -101,6 +103,8 @@ class Preparation:
         chat, most = self.reading.chat, self.reading.left_out_past
         turns = Turns(chat.template, conversation, self.reading.learn_all)
         self.needs_repairs |= turns.script.is_repaired
+        if len(self.systems) < 2:
+            self.systems.add("".join(m["content"] for m in conversation.messages[:1] if m["role"] == "system"))
         self.rejected += bool(conversation.rejected)
         if most and len(turns.places) > 2 * BLOCK:  # if its last turn is too long, the others need not be rendered
             last = turns.last()

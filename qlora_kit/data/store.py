@@ -26,6 +26,7 @@ class Store:
         key = repr((part.fingerprint, settings, transformers.__version__, tokenizers.__version__))
         digest = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources)) + key.encode())
         path = Path(HF_ASSETS_CACHE, "qlora-kit", f"{digest}.arrow")
+        atomic.sweep(path.parent)
         if not _is_whole(path):
             if path.exists():
                 say(f"The cache of {part.name} is damaged, and is made again.")
@@ -36,6 +37,7 @@ class Store:
         self.is_used: dict[str, bool] = notes["columns"]
         self.needs_repairs: bool = notes["needs_repairs"]
         self.rejected: int = notes["rejected"]
+        self.systems: list[str] = notes["systems"]
 
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()

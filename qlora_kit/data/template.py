@@ -9,6 +9,7 @@ from typing import Any
 from jinja2 import TemplateError
 from transformers.utils.chat_template_utils import _compile_jinja_template
 
+from qlora_kit.data import preamble
 from qlora_kit.data.conversation import Conversation, Message
 from qlora_kit.data.repairs import ANSWER, CALL, RESULT, TOOLS, USER, Repairs
 from qlora_kit.data.tokens import Encoder
@@ -26,13 +27,22 @@ class Script:
 
 
 class Template:
-    def __init__(self, tokenizer: Any, name: str, stop_tokens: Sequence[str], today: datetime):
-        self.name, self.today, self.text = name, today, tokenizer.chat_template
+    def __init__(
+        self,
+        tokenizer: Any,
+        name: str,
+        text: str,
+        arguments: dict[str, Any],
+        stop_tokens: Sequence[str],
+        today: datetime,
+    ):
+        self.name, self.today, self.text = name, today, text
         self.variables = {
             **tokenizer.special_tokens_map,
             "documents": None,
             "tools": None,
             "strftime_now": today.strftime,
+            **arguments,
         }
         self.plain = self._compile("")
         self.repairs = Repairs(self._shows)
@@ -41,6 +51,10 @@ class Template:
         if frame.count("Quser") < 3 or frame.count("Qanswer") < 2:
             raise UserError(f"{name} leaves out the text of plain messages. Give another as data.chat_template.")
         self.encoder = Encoder(tokenizer, frame)
+        # Control tokens that an argument spells stay text, unless it is there to name one, as `eos_token` is.
+        self.arguments = {k: v if k.endswith("_token") else self.encoder.escape(v) for k, v in arguments.items()}
+        self.variables |= self.arguments
+        frame = self._sample([USER, ANSWER, USER]) + self._sample([USER, ANSWER])
         self.frame_tokens = sorted(set(self.encoder.control.findall(frame)))
         self.declared_stops = list(stop_tokens)
         self.end = self.call_end = self._find_end("Qanswer", [USER, ANSWER], USER)
@@ -52,7 +66,7 @@ class Template:
     def _compile(self, repairs: str) -> Any:
         """The program that `apply_chat_template` runs, to call directly: it is faster, and a run keeps its date."""
         try:
-            return _compile_jinja_template(repairs + self.text)
+            return _compile_jinja_template(preamble.additions(None, repairs) + self.text)
         except TemplateError as error:
             raise UserError(f"{self.name} is not valid Jinja: {error}") from None
 

@@ -14,6 +14,7 @@ from qlora_kit.backend import release_memory
 from qlora_kit.data.conversation import Conversation
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
+from qlora_kit.exporting.merge import Merged
 from qlora_kit.kernels.head import divergence
 from qlora_kit.models import ModelSource
 
@@ -29,7 +30,7 @@ def fits_in_memory(model: ModelSource, format: str) -> bool:
     return Budget(model.base.backend).can_load(size * model.base.weight_count)
 
 
-def divergence_of_export(model: ModelSource, path: Path, format: str, vocabulary: int) -> float:
+def divergence_of_export(model: ModelSource, path: Path, format: str, merged: Merged) -> float:
     """KL(trained || export) for each token, with both in float32 and only one in memory at a time."""
     rows = []
     for question, answer in ROWS:
@@ -48,7 +49,7 @@ def divergence_of_export(model: ModelSource, path: Path, format: str, vocabulary
         config = deepcopy(model.base.skeleton.config)
         if config.model_type == "mistral":  # to GGUF it is a Llama
             config = LlamaConfig(**{key: value for key, value in config.to_dict().items() if key != "model_type"})
-        config.vocab_size = vocabulary
+        config.vocab_size, config.tie_word_embeddings = merged.vocabulary, model.base.is_tied and not merged.is_untied
         options |= {"gguf_file": path.name, "config": config, "quantization_config": GgufConfig(dequantize=True)}
         path = path.parent
     elif format == "fp8":

@@ -8,9 +8,11 @@ from qlora_kit import atomic
 from qlora_kit.console import say, size
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
-from qlora_kit.exporting.merge import Merged
-from qlora_kit.exporting.standard import write_standard
+from qlora_kit.exporting.merge import Merged, adapted_skeleton
+from qlora_kit.exporting.modelfile import modelfile
+from qlora_kit.exporting.standard import write_adapter, write_standard
 from qlora_kit.models import ModelSource
+from qlora_kit.runs.handover import without_paths, write_beside_weights
 from qlora_kit.runs.provenance import Provenance
 
 
@@ -19,11 +21,14 @@ class Export:
     path: Path
     bytes: int
     kl: float | None  # from the trained model; None if it was not read back
+    is_adapter: bool = False
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     def __str__(self) -> str:
+        if self.is_adapter:
+            return f"Wrote {self.path}: {size(self.bytes)}. To publish it:\n  hf upload YOUR_NAME/MODEL {self.path}"
         check = (
             "It was not read back."
             if self.kl is None
@@ -42,35 +47,46 @@ def export(
     is_file = format == "gguf" and destination.suffix == ".gguf"
     beside = destination.with_suffix(".Modelfile") if is_file else None
     _check_destination(model, destination, beside)
-    merged = Merged(model, onto_original)
+    provenance = without_paths(model.provenance or Provenance.of(model.base, needs_repairs=False))
+    if format == "adapter":
+        adapted_skeleton(model)  # one that doesn't fit its base is refused
+        with atomic.staged(destination.resolve()) as stage:
+            stage.mkdir()
+            write_adapter(stage, model.adapter, provenance)
+            write_beside_weights(stage, model.base, model.chat, provenance)
+        return Export(destination, _bytes_in(destination), None, is_adapter=True)
 
+    merged = Merged(model, onto_original)
     with atomic.staged(destination.resolve()) as stage:
         if not is_file:
             stage.mkdir()
         weights = stage / "model.gguf" if format == "gguf" and not is_file else stage
         if format == "gguf":
-            from qlora_kit.exporting.gguf_file import modelfile, write_gguf
+            from qlora_kit.exporting.gguf_file import write_gguf
 
-            write_gguf(weights, model, merged, gguf_type)
+            for_ollama = modelfile(model.chat, model.system, destination.name if is_file else weights.name)
+            write_gguf(weights, model, merged, provenance, gguf_type)
+            if not is_file:
+                (stage / "Modelfile").write_text(for_ollama, "utf-8")
         else:
             write_standard(stage, model, merged, fp8=format == "fp8")
-            usage = "The adapter is merged in. Load it with `AutoModelForCausalLM.from_pretrained`."
-            provenance = model.provenance or Provenance.of(model.base)
-            provenance.write(stage, model.chat, model.base.repo.json("generation_config.json"), "transformers", usage)
+            write_beside_weights(stage, model.base, model.chat, provenance)
         kl = None
         if check and fits_in_memory(model, format):
             say("Reading it back.")
-            kl = divergence_of_export(model, weights, format, merged.vocabulary)
+            kl = divergence_of_export(model, weights, format, merged)
             if not kl < _most_divergence(gguf_type if format == "gguf" else format, onto_original):
                 raise UserError(
                     f"The export's KL from the trained model is {kl:.3g}. That is broken, so it was not kept."
                 )
         _check_destination(model, destination, beside)  # again, since minutes may have passed
-        if format == "gguf":
-            atomic.write_text(
-                beside or stage / "Modelfile", modelfile(model, destination.name if is_file else weights.name)
-            )
-    return Export(destination, sum(p.stat().st_size for p in [destination, *destination.rglob("*")] if p.is_file()), kl)
+    if beside:
+        atomic.write_text(beside, for_ollama)
+    return Export(destination, _bytes_in(destination), kl)
+
+
+def _bytes_in(path: Path) -> int:
+    return sum(file.stat().st_size for file in [path, *path.rglob("*")] if file.is_file())
 
 
 def _most_divergence(kind: str, onto_original: bool) -> float:

@@ -1,32 +1,30 @@
-"""One GGUF file for llama.cpp, and the Modelfile that gives it to Ollama."""
+"""One GGUF file for llama.cpp."""
 
-import json
 import shutil
 import subprocess
 import tempfile
 from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import gguf
 import torch
 from torch import Tensor
 
 from qlora_kit.console import progress
-from qlora_kit.data.conversation import Conversation
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.gguf_vocabulary import CONVERTER, add_vocabulary
 from qlora_kit.exporting.merge import Merged
 from qlora_kit.models import ModelSource
+from qlora_kit.runs.provenance import Provenance
 
 ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
 OWN_TYPES = ("BF16", "Q8_0")
 K_QUANTS = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
 
 
-def write_gguf(path: Path, model: ModelSource, merged: Merged, kind: str) -> None:
+def write_gguf(path: Path, model: ModelSource, merged: Merged, provenance: Provenance, kind: str) -> None:
     if kind in OWN_TYPES:
-        return _write(path, model, merged, kind)
+        return _write(path, model, merged, provenance, kind)
     if kind not in K_QUANTS:
         raise UserError(f"--gguf-type is one of {', '.join(OWN_TYPES + K_QUANTS)}; got {kind}.")
     if not shutil.which("llama-quantize"):
@@ -35,7 +33,7 @@ def write_gguf(path: Path, model: ModelSource, merged: Merged, kind: str) -> Non
         )
     full = path.with_name(f"{path.name}.bf16")
     try:
-        _write(full, model, merged, "BF16")
+        _write(full, model, merged, provenance, "BF16")
         done = subprocess.run(
             ["llama-quantize", full.resolve(), path.resolve(), kind], capture_output=True, errors="replace"
         )
@@ -45,17 +43,17 @@ def write_gguf(path: Path, model: ModelSource, merged: Merged, kind: str) -> Non
         raise UserError(f"llama-quantize failed: {done.stderr[-500:]}")
 
 
-def _write(path: Path, model: ModelSource, merged: Merged, kind: str) -> None:
+def _write(path: Path, model: ModelSource, merged: Merged, provenance: Provenance, kind: str) -> None:
     config = model.base.skeleton.config
     architecture = ARCHITECTURES.get(config.model_type)
     if not architecture or config.hidden_act != "silu":
         raise UserError(f"GGUF export covers {', '.join(ARCHITECTURES)}, not {config.model_type}. {CONVERTER}")
     writer = gguf.GGUFWriter(path, architecture)
-    writer.add_name(Path(model.base.repo.name).name)
+    writer.add_name(Path(provenance.base).name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, model, merged.vocabulary)
-    add_vocabulary(writer, model.chat, merged.vocabulary)
+    add_vocabulary(writer, model.chat, merged.vocabulary, provenance)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
     heads = (
         {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads} if architecture == "llama" else {}
@@ -119,29 +117,3 @@ def _rope_factors(model: ModelSource) -> list[tuple[str, Tensor]]:
             config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled,
         )
     ]
-
-
-def modelfile(model: ModelSource, file: str) -> str:
-    """Ollama's templates are Go's. This one is pieced together from what the Jinja one writes around each message."""
-    chat = model.chat
-
-    def around(*roles: str) -> list[str]:
-        messages: list[Any] = [{"role": role, "content": "Qtext"} for role in roles]
-        script = chat.template.script(Conversation(messages, [False] * len(roles)))
-        text = chat.template.render(script, script.messages, prompt=True)
-        return text.removeprefix(chat.tokenizer.decode(chat.bos)).split("Qtext")
-
-    before_system, after_system, _ = around("system", "user")
-    opening, after_user, after_answer, prompt = around("user", "assistant", "user")
-    template = (
-        f"{{{{ if .System }}}}{before_system}{{{{ .System }}}}{after_system}{{{{ else }}}}{opening}{{{{ end }}}}"
-        '{{ range $i, $message := .Messages }}{{ if eq .Role "user" }}{{ .Content }}'
-        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{prompt}{{{{ else }}}}{after_user}{{{{ end }}}}"
-        f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_answer}{{{{ end }}}}{{{{ end }}}}'
-    )
-    stops = [
-        f"PARAMETER stop {json.dumps(t, ensure_ascii=False)}"
-        for t in chat.tokenizer.convert_ids_to_tokens(chat.stop_ids)
-    ]
-    system = [f'SYSTEM """{model.system}"""'] if model.system else []
-    return "\n".join([f"FROM ./{file}", f'TEMPLATE """{template}"""', *system, *stops, ""])

@@ -1,12 +1,15 @@
 """A tokenizer, in the terms that llama.cpp rebuilds it from."""
 
 import json
+import re
 from typing import Any
 
 import gguf
 
 from qlora_kit.data.chat import ChatFormat
+from qlora_kit.data.conversation import Conversation
 from qlora_kit.errors import UserError
+from qlora_kit.runs.provenance import Provenance
 
 CONVERTER = "Export `merged`, and convert that with llama.cpp's convert_hf_to_gguf.py."
 
@@ -24,7 +27,7 @@ SPLITTERS = {
 }
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int) -> None:
+def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int, provenance: Provenance) -> None:
     tokenizer, description = chat.tokenizer, json.loads(chat.encoder.backend.to_str())
     model, kinds = description["model"], gguf.TokenType
     splitter = SPLITTERS.get(tuple(map(_step, _steps(description["pre_tokenizer"], "pretokenizers"))))
@@ -46,7 +49,6 @@ def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int) -> None
         writer.add_tokenizer_pre("default")
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])  # it merges by score
-        writer.add_add_space_prefix(tokenizer.tokenize("a")[0].startswith("▁"))
         for byte in range(256):
             types[model["vocab"][f"<0x{byte:02X}>"]] = kinds.BYTE
     else:
@@ -68,9 +70,32 @@ def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int) -> None
     for add, id_ in ids.items():
         if id_ is not None:
             add(id_)
-    writer.add_add_bos_token(bool(chat.bos))
+    _add_template(writer, chat, provenance, is_sentencepiece)
+
+
+def _add_template(writer: gguf.GGUFWriter, chat: ChatFormat, provenance: Provenance, is_sentencepiece: bool) -> None:
+    """With the settings that make llama.cpp's tokens those of training. Chats and plain text may need others."""
+    template, tokenizer = chat.portable_template(provenance.system, provenance.needs_repairs), chat.tokenizer
+    opening = chat.prompt(Conversation([{"role": "user", "content": "a"}], [False]))
+    # It puts a BOS before any chat that lacks one.
+    writer.add_add_bos_token(bool(chat.bos) and (opening[:1] == chat.bos or not provenance.has_conversations))
     writer.add_add_eos_token(False)
-    writer.add_chat_template(tokenizer.chat_template)
+    if is_sentencepiece:  # It adds a space at the start and after each special token, or else at neither.
+        at_start = tokenizer.tokenize("a")[0].startswith("▁")
+        after_token = tokenizer.tokenize(f"{chat.template.end}a")[1].startswith("▁")
+        writer.add_add_space_prefix(after_token if provenance.has_conversations else at_start)
+        if (
+            provenance.has_conversations
+            and at_start
+            and not after_token
+            and opening[0] not in tokenizer.added_tokens_decoder
+        ):
+            template = "{{ ' ' }}" + template
+    if re.search(
+        r"set enable_thinking = enable_thinking . default.[Ff]alse", template
+    ):  # llama-server sets it to true unless it is told otherwise
+        template = "{% set enable_thinking = false %}\n" + template
+    writer.add_chat_template(template)
 
 
 def _steps(part: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:

@@ -6,12 +6,12 @@ from copy import deepcopy
 
 import torch
 from peft.tuners.lora import LoraLayer
+from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 from transformers.pytorch_utils import Conv1D
 
-from qlora_kit.adapters.applying import is_plain_lora
-from qlora_kit.adapters.attaching import load_adapter, with_new_rows
-from qlora_kit.adapters.merging import merged_weight
+from qlora_kit.adapters.attaching import load_adapter, with_rows
+from qlora_kit.adapters.merging import innermost, merged_bias, merged_weight
 from qlora_kit.errors import UserError
 from qlora_kit.models import ModelSource
 from qlora_kit.weights.base import decoder_layers
@@ -19,59 +19,82 @@ from qlora_kit.weights.loading import LEGACY_BUFFERS
 from qlora_kit.weights.rounding import quantize
 
 
+def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
+    """Only the adapter's weights are real."""
+    assert model.adapter
+    skeleton = deepcopy(model.base.skeleton).requires_grad_(False)
+    load_adapter(skeleton, model.base, model.adapter)
+    return skeleton
+
+
 class Merged:
     """Tensors go by the checkpoint's own names, so that whatever reads the base reads this."""
 
     def __init__(self, model: ModelSource, onto_original: bool = False):
         """The adapter has learned to go with the rounded weights that training saw, so those are the default."""
-        assert model.adapter
         self.base = base = model.base
         self.dtype = torch.float16 if base.dtype == torch.float16 else torch.bfloat16
         self.rounds = base.to_4bit and not onto_original
-        self.adapted = deepcopy(base.skeleton).requires_grad_(False)  # only the adapter's weights will be real
-        load_adapter(self.adapted, base, model.adapter)
+        self.adapted = adapted_skeleton(model)
         self.vocabulary: int = self.adapted.config.get_text_config().vocab_size
-        self.layers = {key: name.removesuffix(".weight") for name, key in base.keys.items() if name.endswith(".weight")}
+        self.names = {key: name for name, key in base.keys.items()}  # each tensor's, in the model
+        self.sources = {key: key for key in sorted(base.reader.names) if not key.endswith(LEGACY_BUFFERS)}
         self.ends = (base.skeleton.get_input_embeddings(), base.skeleton.get_output_embeddings())
-        self.keys = sorted(key for key in base.reader.names if not key.endswith(LEGACY_BUFFERS))
-        stored_ends = [key for key, layer in self.layers.items() if base.skeleton.get_submodule(layer) in self.ends]
-        if base.text_config.tie_word_embeddings and len(stored_ends) == 2:
-            self.keys.remove(next(key for key in stored_ends if self._frozen(key) is self.ends[1]))
+        adapted_ends = (self.adapted.get_input_embeddings(), self.adapted.get_output_embeddings())
+        self.is_untied = base.is_tied and any(isinstance(end, LoraLayer | ModulesToSaveWrapper) for end in adapted_ends)
+        if base.is_tied:
+            self._place_tied_head()
+        self.keys = list(self.sources)
+        self.layers = {
+            key: name.removesuffix(".weight") for key, name in self.names.items() if name.endswith(".weight")
+        }
         self._check_that_all_has_a_place()
+
+    def _place_tied_head(self) -> None:
+        """It has a tensor of its own only if the adapter has made it differ from the embeddings."""
+        embedding, head = (f"{self.base.name_of(end)}.weight" for end in self.ends)
+        key = self.base.keys.get(head, head)
+        if self.is_untied:
+            self.names[key], self.sources[key] = head, self.base.keys.get(embedding, key)
+        elif embedding in self.base.keys:
+            self.sources.pop(key, None)
 
     def _check_that_all_has_a_place(self) -> None:
         placed = set(self.layers.values())
         for name, module in self.adapted.named_modules():
-            is_mergeable = not isinstance(module, LoraLayer) or (is_plain_lora(module) and name in placed)
-            if not is_mergeable or hasattr(module, "modules_to_save"):
-                raise UserError(f"Can't merge the adapter of {name}: it is no plain LoRA on a tensor in the base.")
+            if isinstance(module, LoraLayer) and (name not in placed or hasattr(module, "parameter_name")):
+                raise UserError(f"Can't merge the adapter of {name}: the base has no tensor for that layer alone.")
+            lacks_bias = f"{name}.bias" not in self.base.keys
+            if isinstance(module, LoraLayer) and module.lora_bias.get("default") and lacks_bias:
+                raise UserError(f"Can't merge the adapter of {name}: it has a bias, and the base's layer has none.")
         stack = decoder_layers(self.base.skeleton)[0]
         unplaced = [name for name in self.base.linears if name.startswith(stack) and name not in placed]
         if self.rounds and unplaced:
             raise UserError(f"Can't find the checkpoint's tensor for {unplaced[0]}. Export with --onto original.")
 
-    def _frozen(self, key: str) -> torch.nn.Module:
-        return self.base.skeleton.get_submodule(self.layers[key])
-
     def size(self, key: str) -> int:
         """About, in bytes."""
-        shape = self._frozen(key).weight.shape if key in self.layers else self.base.reader.stored_shape(key)
-        return math.prod(shape) * self.dtype.itemsize
+        if key not in self.layers:
+            return math.prod(self.base.reader.stored_shape(key)) * self.dtype.itemsize
+        return self.base.skeleton.get_submodule(self.layers[key]).weight.numel() * self.dtype.itemsize
 
     def tensors(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for key in keys:
-            tensor = self.base.reader.dense(key)
-            if key in self.layers and isinstance(self._frozen(key), Conv1D):
-                tensor = self._merged(key, tensor.T).T
-            elif key in self.layers:
-                tensor = self._merged(key, tensor)
+            tensor = self._merged(key) if key in self.names else self.base.reader.dense(key)
             is_wide = tensor.is_floating_point() and tensor.dim() > 1  # norms and biases cost nothing to keep exact
             yield key, (tensor.to(self.dtype) if is_wide else tensor).contiguous()
 
-    def _merged(self, key: str, weight: Tensor) -> Tensor:
-        layer = self.layers[key]
-        if self.rounds and layer in self.base.linears:
+    def _merged(self, key: str) -> Tensor:
+        layer, _, part = self.names[key].rpartition(".")
+        module, frozen = self.adapted.get_submodule(layer), self.base.skeleton.get_submodule(layer)
+        own = getattr(innermost(module), part)
+        tensor = self.base.reader.dense(self.sources[key]) if own.is_meta else own.detach()
+        if part != "weight":
+            return merged_bias(module, tensor) if part == "bias" else tensor
+        weight = tensor.T if isinstance(frozen, Conv1D) else tensor
+        if self.rounds and layer in self.base.linears and own.is_meta:
             weight = quantize(weight.to(self.base.dtype), self.base.quantization).dense()
-        if self._frozen(key) in self.ends and len(weight) < self.vocabulary:
-            weight = with_new_rows(weight.to(self.base.dtype), self.vocabulary)
-        return merged_weight(self.adapted.get_submodule(layer), weight)
+        if frozen in self.ends and len(weight) != self.vocabulary:
+            weight = with_rows(weight.to(self.base.dtype), self.vocabulary)
+        weight = merged_weight(module, weight)
+        return weight.T if isinstance(frozen, Conv1D) else weight

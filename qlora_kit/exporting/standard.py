@@ -1,6 +1,7 @@
-"""A transformers model folder, in 16 bits or as compressed-tensors FP8."""
+"""A transformers model folder, in 16 bits or as compressed-tensors FP8; or a PEFT adapter's."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -10,10 +11,13 @@ from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from qlora_kit.adapters.attaching import WEIGHTS
 from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.merge import Merged
+from qlora_kit.hub import Repo
 from qlora_kit.models import ModelSource
+from qlora_kit.runs.provenance import Provenance
 
 SMALLEST_SHARD = 2**27
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")  # of models that also take images
@@ -22,12 +26,14 @@ Conversion = Callable[[Iterable[tuple[str, Tensor]]], Iterator[tuple[str, Tensor
 
 
 def write_standard(folder: Path, model: ModelSource, merged: Merged, fp8: bool) -> None:
-    repo, config = model.base.repo, model.base.repo.json("config.json")
-    for stale in ("quantization_config", "compression_config", "_name_or_path"):
+    repo, config = model.base.repo, _without_paths(model.base.repo.json("config.json"))
+    for stale in ("quantization_config", "compression_config"):
         config.pop(stale, None)
     text = config.get("text_config", config)
     for part in (config, text):
         part["dtype"] = part["torch_dtype"] = str(merged.dtype).removeprefix("torch.")
+        if merged.is_untied:
+            part["tie_word_embeddings"] = False
     text["vocab_size"] = merged.vocabulary
     convert: Conversion = iter
     if fp8:
@@ -37,6 +43,17 @@ def write_standard(folder: Path, model: ModelSource, merged: Merged, fp8: bool) 
     for name in PROCESSOR_FILES if "text_config" in config else ():
         if source := repo.file(name):
             (folder / name).write_bytes(source.read_bytes())
+
+
+def _without_paths(config: dict[str, Any]) -> dict[str, Any]:
+    kept = {key: value for key, value in config.items() if not key.endswith("name_or_path")}
+    return {key: _without_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
+def write_adapter(folder: Path, adapter: Repo, provenance: Provenance) -> None:
+    origin = {"base_model_name_or_path": provenance.base, "revision": provenance.revision}
+    (folder / "adapter_config.json").write_text(json.dumps(adapter.json("adapter_config.json") | origin, indent=2))
+    shutil.copyfile(str(adapter.file(WEIGHTS)), folder / WEIGHTS)
 
 
 def _write_shards(folder: Path, merged: Merged, convert: Conversion) -> None:

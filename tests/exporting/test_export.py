@@ -103,8 +103,6 @@ def test_another_trainers_adapter(family, tmp_path):
     )
     qlora_kit.export(adapter, tmp_path / "out")
     assert kl(tiny.stock_tuned(model, adapter, kind="none"), read(tmp_path / "out")) < 1e-3
-    with pytest.raises(UserError, match="no plain LoRA"):
-        qlora_kit.export(tiny.random_adapter(model, tmp_path / "b", use_dora=True), tmp_path / "dora")
 
 
 def test_fp8(config, tmp_path):
@@ -134,7 +132,7 @@ def test_a_broken_or_failed_export_leaves_nothing(config, tmp_path, monkeypatch)
     run = qlora_kit.train(config)
     before = sorted(tmp_path.iterdir())
     with monkeypatch.context() as patch, pytest.raises(UserError, match="broken"):
-        patch.setattr(Merged, "_merged", lambda self, layer, weight: weight)
+        patch.setattr(Merged, "_merged", lambda self, key: self.base.reader.dense(key))
         qlora_kit.export(run, tmp_path / "out")
     monkeypatch.setattr("os.fsync", lambda _: (_ for _ in ()).throw(OSError(errno.ENOSPC, "No space left on device")))
     with pytest.raises(UserError, match="No space left"):

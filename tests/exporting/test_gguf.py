@@ -35,9 +35,9 @@ def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
     adapter = tiny.random_adapter(model, tmp_path / "adapter")
     path = qlora_kit.export(adapter, tmp_path / "out.gguf", "gguf", gguf_type="bf16").path
     tokenizer = AutoTokenizer.from_pretrained(model)
-    assert llama_tokens(path, TEXT.strip(), tmp_path) == tokenizer(TEXT.strip()).input_ids
+    assert llama_tokens(path, f"<s>{TEXT}", tmp_path) == tokenizer(f"<s>{TEXT}").input_ids
 
-    text = " ".join(tiny.sentences(90))
+    text = " " + " ".join(tiny.sentences(90))
     (tmp_path / "long").write_text(text)
     done = subprocess.run(
         ["llama-perplexity", "-m", path, "-f", tmp_path / "long", "-c", "128", "--chunks", "1", "-t", "2"],
@@ -47,7 +47,9 @@ def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
     ids = torch.tensor([tokenizer(text).input_ids[:128]])
     labels = ids.masked_fill(torch.arange(128) <= 64, -100)  # it scores the second half
     expected = tiny.stock_tuned(model, adapter, kind="none")(input_ids=ids, labels=labels).loss.exp().item()
-    assert float(re.search(r"PPL = ([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(expected, rel=0.01)
+    assert float(re.search(r"(?:\[1\]|PPL = )([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(
+        expected, rel=0.01
+    )
 
 
 @needs_llama_cpp

@@ -10,7 +10,7 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from qlora_kit.data.conversation import Conversation, Message
+from qlora_kit.data.conversation import REASONING_KEYS, Conversation, Message
 
 
 def _call(*values: str, text: str = "") -> Message:
@@ -25,6 +25,7 @@ def _call(*values: str, text: str = "") -> Message:
 SYSTEM, LATER_SYSTEM = ({"role": "system", "content": text} for text in ("Qsystem", "Qlater"))
 USER, OTHER_USER = ({"role": "user", "content": text} for text in ("Quser", "Qother"))
 ANSWER, OTHER_ANSWER = ({"role": "assistant", "content": text} for text in ("Qanswer", "Qagain"))
+THOUGHT = ANSWER | dict.fromkeys(REASONING_KEYS, "Qthought")
 CALL = _call("Qvalue")
 RESULT = {"role": "tool", "content": "Qresult", "name": "qname", "tool_call_id": "call00100"}
 OTHER_RESULT = {"role": "tool", "content": "Qmore", "name": "qname", "tool_call_id": "call00101"}
@@ -50,6 +51,9 @@ class Repairs:
         check("two questions", "Quser Qother", [USER, OTHER_USER])
         check("two answers", "Qanswer Qagain", [USER, ANSWER, OTHER_ANSWER, USER])
         check("opening answer", "Qanswer", [ANSWER, USER])
+        check("reasoning", "Qthought", [USER, THOUGHT])
+        if "reasoning" in self.lacks and not shows(self.jinja, ["<think>\nQthought"], [USER, THOUGHT], None):
+            self.lacks.remove("reasoning")  # it takes that text out too
         check("tools", "Qtool", [USER], TOOLS)
         check("arguments", "Qvalue", [USER, CALL], TOOLS)
         check("calls", "Qvalue", [USER, CALL], TOOLS)
@@ -75,6 +79,7 @@ class Repairs:
             ("tools", _repair("tools")),
             ("calls", _repair("calls", "true")),
             ("text with a call", _repair("calls", "message['content']")),
+            ("reasoning", _repair("reasoning")),
             ("arguments", "" if "calls" in self.lacks else _repair("arguments")),
             ("second system", _repair("joined", "message['role'] == 'system'")),
         ]
@@ -109,6 +114,7 @@ def features(conversation: Conversation) -> set[str]:
         "later system": "system" in roles[1:],
         "two questions": ("user", "user") in neighbours,
         "opening answer": roles[:1] == ["assistant"] or roles[:2] == ["system", "assistant"],
+        "reasoning": any("reasoning_content" in message for message in conversation.messages),
         "tools": bool(conversation.tools),
         "arguments": bool(calls),
         "results": "tool" in roles,
