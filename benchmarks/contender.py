@@ -39,7 +39,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
     setup = TrainingSetup(qlora_kit.load_config(config), own_backend())
     shape, rank = setup.base.text_config, setup.config.lora.r
     weights = sum(module.weight.numel() for module in setup.base.linears.values())
-    attention = shape.num_hidden_layers * shape.num_attention_heads * shape.head_dim
+    attention = sum(m.in_features for name, m in setup.base.linears.items() if name.endswith(".o_proj"))
     steps = []
     with (folder / "examples.jsonl").open("w") as file:
         for examples in map(setup.batches, range(1, setup.steps + 1)):

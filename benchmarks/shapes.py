@@ -18,6 +18,34 @@ def _shape(
     return {"model_type": kind, **sizes, **attention, "tie_word_embeddings": tied, "max_position_embeddings": 131072}
 
 
+def _qwen3_5(
+    layers: int,
+    width: int,
+    inner: int,
+    heads: int,
+    key_heads: int,
+    delta_keys: int,
+    delta_values: int,
+    words: int,
+    tied: bool,
+) -> dict[str, Any]:
+    delta = {"linear_num_key_heads": delta_keys, "linear_num_value_heads": delta_values, "head_dim": 256}
+    return _shape("qwen3_5_text", layers, width, inner, heads, key_heads, words, tied) | delta
+
+
+def _gemma4(
+    layers: int, width: int, inner: int, heads: int, key_heads: int, words: int, period: int, sharing: int
+) -> dict[str, Any]:
+    """Every so many layers attend to everything, and the last ones use earlier layers' keys."""
+    kinds = (["sliding_attention"] * (period - 1) + ["full_attention"]) * (layers // period)
+    own = {"head_dim": 256, "layer_types": kinds, "num_kv_shared_layers": sharing, "vocab_size_per_layer_input": words}
+    return (
+        _shape("gemma4_text", layers, width, inner, heads, key_heads, words, True)
+        | own
+        | {"final_logit_softcapping": 30.0}
+    )
+
+
 SHAPES = {
     "tiny": _shape("qwen3", 2, 128, 256, 2, 1, 1024, True),
     "Qwen3-0.6B": _shape("qwen3", 28, 1024, 3072, 16, 8, 151936, True),
@@ -27,6 +55,11 @@ SHAPES = {
     "LLaMA-65B": _shape("llama", 80, 8192, 22016, 64, 64, 32000, False),
     "Gemma-2-2B": _shape("gemma2", 26, 2304, 9216, 8, 4, 256000, True) | {"head_dim": 256, "sliding_window": 4096},
     "Gemma-3-1B": _shape("gemma3_text", 26, 1152, 6912, 4, 1, 262144, True) | {"head_dim": 256, "sliding_window": 512},
+    "Qwen3.5-512": _qwen3_5(8, 512, 1792, 4, 1, 8, 8, 49152, True),
+    "Qwen3.5-0.8B": _qwen3_5(24, 1024, 3584, 8, 2, 16, 16, 248320, True),
+    "Qwen3.5-9B": _qwen3_5(32, 4096, 12288, 16, 4, 16, 32, 248320, False),
+    "Gemma-4-512": _gemma4(10, 512, 2048, 4, 1, 49152, 5, 4) | {"hidden_size_per_layer_input": 128},
+    "Gemma-4-E4B": _gemma4(42, 2560, 10240, 8, 2, 262144, 6, 18),
 }
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}"
@@ -56,9 +89,27 @@ def _write_description(name: str, folder: Path) -> Any:
     return skeleton
 
 
+def _stored(skeleton: Any) -> dict[str, Any]:
+    is_tied = skeleton.config.tie_word_embeddings
+    return {key: tensor for key, tensor in skeleton.state_dict().items() if not (is_tied and key == "lm_head.weight")}
+
+
+def write_for_text(name: str, folder: Path) -> str:
+    """In 16 bits, with SmolLM2's tokenizer, to train on real data."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    tokenizer.save_pretrained(folder)
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(**SHAPES[name], eos_token_id=tokenizer.eos_token_id, pad_token_id=0)
+    AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    return str(folder)
+
+
 def write_hollow(name: str, folder: Path, fp8: bool = False) -> None:
     skeleton, tensors = _write_description(name, folder), {}
-    for key, parameter in skeleton.named_parameters():
+    for key, parameter in _stored(skeleton).items():
         tensors[key] = "BF16", 2, parameter.shape
         if fp8 and key.endswith("_proj.weight"):
             tensors[key] = "F8_E4M3", 1, parameter.shape
@@ -85,10 +136,10 @@ def write(name: str, folder: Path) -> None:
     skeleton = _write_description(name, folder)
     device, places = "cuda" if torch.cuda.is_available() else "cpu", {}
     torch.manual_seed(0)
-    for key, parameter in skeleton.named_parameters():
+    for key, parameter in _stored(skeleton).items():
         weight = torch.randn(parameter.shape, device=device, dtype=torch.bfloat16) * 0.02 + (parameter.dim() == 1)
         tensors = {key: weight}
-        if key.endswith("_proj.weight"):
+        if type(skeleton.get_submodule(key.rpartition(".")[0])) is torch.nn.Linear and "lm_head" not in key:
             tensors[key], state = quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
             tensors |= {f"{key}.{part}": tensor for part, tensor in state.as_dict(packed=True).items()}
         save_file(tensors, folder / f"{key}.safetensors", {"format": "pt"})

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from race import Race, settings
+from shapes import SHAPES, write_for_text
 
 WORKLOADS = ("gsm8k", "banking77", "glaive", "text")
 
@@ -50,7 +51,7 @@ def main() -> None:
         "--contenders", nargs="+", default=["kit", "trl:micro1", "trl:defaults"], help="see contender.py"
     )
     parser.add_argument("--lean", action="store_true", help="add TRL's leanest setting, and the kit held to its peak")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a shape in shapes.py")
     parser.add_argument("--steps", type=int, default=5)
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--batch", type=int, help="examples a step; default: 8, and 2 windows of text")
@@ -58,7 +59,8 @@ def main() -> None:
     for name in args.workloads:
         with tempfile.TemporaryDirectory() as folder:
             batch = args.batch or (2 if name == "text" else 8)
-            config = settings(args.model, workload(name, args.data, Path(folder)), batch, args.steps, args.rank)
+            model = write_for_text(args.model, Path(folder, "model")) if args.model in SHAPES else args.model
+            config = settings(model, workload(name, args.data, Path(folder)), batch, args.steps, args.rank)
             race = Race(f"{name}, {args.model}, rank {args.rank}, {args.steps} steps of {batch}", Path(folder), config)
             for contender in args.contenders:
                 race.run(contender)

@@ -75,6 +75,7 @@ class ModelSource:
             raise UserError("--fp8-kernels is for a checkpoint that is stored in FP8 and loaded as stored.")
         if fp8_kernels and (self.base.backend.capability or (0, 0)) < (8, 9):
             raise UserError("--fp8-kernels needs a GPU of compute capability 8.9 or more, such as an L4 or H100.")
+        Budget(self.base.backend).place_lookups(self.base, self.base.backend.free_memory())
         model = load_model(self.base, fp8_kernels)
         return LoadedModel(self, model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
 

@@ -95,6 +95,17 @@ class Pack:
         size = _size(self.examples, len(self))
         return size._replace(scored=len(self.rows), tokens=size.tokens + self.padding)
 
+    @cached_property
+    def routes(self) -> list[np.ndarray]:
+        """The rows from a root to each leaf, but for the padding."""
+        real = len(self) - self.padding
+        starts = np.flatnonzero(np.diff(self.positions[:real], prepend=real) != 1)
+        routes, path = [], np.empty(0, np.int64)
+        for start, end in pairwise([*starts, real]):
+            path = np.concatenate([path[: self.positions[start]], np.arange(start, end)])
+            routes.append(path)
+        return routes
+
     def per_example(self, values: np.ndarray) -> list[np.ndarray]:
         """Values given per pair, as an array for each example with one for each of its learned tokens."""
         return np.split(values[self.pair], np.cumsum([len(example.targets) for example in self.examples[:-1]]))

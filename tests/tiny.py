@@ -155,7 +155,7 @@ def random_adapter(folder, destination, **settings):
 
 def gradients(model):
     found = {
-        name.removeprefix("base_model.model."): p.grad.cpu().clone()
+        name.removeprefix("base_model.model."): (torch.zeros_like(p) if p.grad is None else p.grad).cpu().clone()
         for name, p in model.named_parameters()
         if p.requires_grad
     }

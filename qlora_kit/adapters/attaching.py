@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
@@ -15,6 +15,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from qlora_kit.adapters.own_weights import OwnWeights
+from qlora_kit.adapters.renaming import own_name, targets_pattern, with_own_names
 from qlora_kit.adapters.targets import targeted_layers
 from qlora_kit.config import Lora
 from qlora_kit.errors import UserError
@@ -27,8 +28,6 @@ WEIGHTS = "adapter_model.safetensors"
 def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int], seed: int) -> PeftModel:
     """`new_ids` are the tokens whose embedding and head rows are trained as well."""
     layers = targeted_layers(base, lora.target_modules)
-    leaves = {name.rpartition(".")[2] for name in layers}
-    is_whole = all(name in layers for name, _ in base.skeleton.named_modules() if name.rpartition(".")[2] in leaves)
     resize_vocabulary(model, max([model.get_input_embeddings().num_embeddings, *(id_ + 1 for id_ in new_ids)]))
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     ends = (embedding,) if head.weight is embedding.weight else (embedding, head)
@@ -38,7 +37,7 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
         lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
         lora_dropout=lora.dropout,
         use_rslora=lora.rslora,
-        target_modules=sorted(leaves if is_whole else layers),
+        target_modules=targets_pattern(base, list(layers)),
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
         trainable_token_indices={n: list(new_ids) for n, m in model.named_modules() if m in ends} if new_ids else None,
     )
@@ -89,7 +88,8 @@ def read_config(adapter: Repo) -> LoraConfig:
 
 def load_adapter(model: nn.Module, base: Base, adapter: Repo, dropout: float = 0) -> PeftModel:
     """On a model without weights, the adapter's are loaded all the same."""
-    config, weights = read_config(adapter), read_weights(adapter)
+    config = read_config(adapter)
+    weights = with_own_names(base, config, read_weights(adapter))
     config.inference_mode, config.lora_dropout = False, dropout
     resize_vocabulary(model, vocabulary_of(base, config, read_shapes(adapter)))
     try:
@@ -104,7 +104,8 @@ def load_adapter(model: nn.Module, base: Base, adapter: Repo, dropout: float = 0
     ]
     if problems:
         raise UserError(f"The adapter '{adapter.name}' doesn't match {base.repo.name}: {problems[0]}.")
-    set_peft_model_state_dict(tuned, {name: weights[name] for name in expected})
+    for name, tensor in expected.items():  # PEFT's own loading renames the keys of a few families, and loses them
+        tensor.copy_(weights[name])
     return tuned
 
 
@@ -146,7 +147,7 @@ def vocabulary_of(base: Base, config: LoraConfig, shapes: dict[str, list[int]]) 
     names = [name for name, module in base.skeleton.named_modules() if module in ends]
     wrappers = ("", ".base_layer", ".token_adapter.base_layer")
     keys = [f"base_model.model.{name}{wrapper}.weight" for name in names for wrapper in wrappers]
-    rows = [shapes[key][0] for key in keys if key in shapes] or [ends[0].num_embeddings]
+    rows = [shape[0] for key, shape in shapes.items() if own_name(base, key) in keys] or [ends[0].num_embeddings]
     return max([*rows, *(id_ + 1 for id_ in trained_ids(config))])
 
 
@@ -180,6 +181,8 @@ def _attach(model: nn.Module, config: LoraConfig, base: Base, weights: dict[str,
                 module.register_parameter(name, nn.Parameter(torch.empty(parameter.shape)))
             elif parameter.requires_grad:
                 parameter.data = parameter.data.float()
+    for tower in base.towers:  # another trainer's adapters there are kept as they are
+        model.get_submodule(tower).requires_grad_(False)
     return tuned.eval()  # for good: the frozen base's own dropout stays off, and the paths switch the adapters'
 
 

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from torch import nn
 
 from qlora_kit.errors import UserError
-from qlora_kit.weights.base import Base, decoder_layers
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import decoder_layers
 
 # These hand their output projection's weight to a kernel, around any adapter, and PEFT refuses to adapt it.
 MAMBA_MODELS = ("falcon_h1", "mamba", "mamba2", "falcon_mamba", "nemotron_h")

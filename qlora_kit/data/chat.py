@@ -64,7 +64,7 @@ class ChatFormat:
         self.new_ids: list[int] = sorted(set(tokenizer.convert_tokens_to_ids([*added_tokens, *unfamiliar])))
 
     def _choose(self, template: str, repo: Repo) -> tuple[str, str]:
-        own = self.tokenizer.chat_template
+        own = self.tokenizer.chat_template or repo.json("chat_template.json").get("chat_template")  # a processor's
         if template == "auto" and own:
             return f"The chat template of {repo.name}", own["default"] if isinstance(own, dict) else own
         if template in ("auto", "none"):

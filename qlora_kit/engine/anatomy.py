@@ -7,22 +7,29 @@ the module does, and returns the same. The probe then checks the whole path on t
 from collections import defaultdict
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
+from qlora_kit.engine.ending import Ending
+from qlora_kit.engine.mixers import mixer_shortcuts, mixers_of
 from qlora_kit.engine.shortcuts import GatedMlp, RmsNorm, RotaryAttention, Shared, Shortcut
-from qlora_kit.engine.sketch import Call, HollowLinear, Manner, Sketch, made_up
+from qlora_kit.engine.sketch import Call, HollowLinear, Manner, Sketch, made_up, single_run
 from qlora_kit.engine.standins import attending
+from qlora_kit.engine.windows import windows_of
 from qlora_kit.kernels.attention import Heads
 from qlora_kit.kernels.elementwise import Activation
+from qlora_kit.kernels.mixers import States
+from qlora_kit.kernels.tiles import Chunks
 from qlora_kit.weights.base import Base
 
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe")
+POSITIONS = range(6)  # and one more: further than a convolution reaches, and no likely count of anything else
 
 
 @dataclass(frozen=True)
@@ -30,13 +37,18 @@ class Anatomy:
     """Modules are given by their names."""
 
     heads: frozenset[Heads] = frozenset()  # each kind of attention that its layers have
+    windows: dict[str, str | None] = field(default_factory=dict)
+    mixers: tuple[str, ...] = ()  # modules that carry state from token to token
+    states: dict[str, States] = field(default_factory=dict)  # of those whose shortcut has a recurrence
     rowwise: tuple[str, ...] = ()  # MLPs, which treat each row alone
     last_mlp: str | None = None  # the last layer's, whose results matter only for the rows that are scored
     same_input: tuple[tuple[str, ...], ...] = ()  # linear layers that read one tensor
     shortcuts: dict[str, Shortcut] = field(default_factory=dict)
+    ending: Ending | None = None
+    misfit: str | None = None  # why the packed path may be wrong for it in a way that a short probe can't show
 
     def without_shortcuts(self) -> "Anatomy":
-        return Anatomy(self.heads, self.rowwise)
+        return replace(self, last_mlp=None, same_input=(), shortcuts={}, states={})
 
 
 _known: WeakKeyDictionary[Base, Anatomy] = WeakKeyDictionary()
@@ -44,10 +56,34 @@ _known: WeakKeyDictionary[Base, Anatomy] = WeakKeyDictionary()
 
 def anatomy_of(base: Base) -> Anatomy:
     if base not in _known:
-        _known[base] = Anatomy()
-        with suppress(Exception):  # an unknown model may raise anything. It then gets no shortcuts, and is slower.
+        _known[base] = Anatomy(misfit="its layers could not be studied")
+        with suppress(Exception):  # an unknown model may raise anything. It is then slower.
             _known[base] = _study(base)
     return _known[base]
+
+
+def ending_of(model: nn.Module, base: Base) -> Ending:
+    """Of the model itself, which takes a pass over its weights, only if its sketch doesn't run."""
+    return anatomy_of(base).ending or Ending.of(model, base.backend.device)
+
+
+class _Counting(TorchFunctionMode):
+    """Notices a layer that numbers the rows itself. In a pack those are not positions, and it may show only far in."""
+
+    def __init__(self, rows: int):
+        super().__init__()
+        self.rows, self.has_counted = rows, False
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        result = function(*arguments, **options or {})
+        self.has_counted |= function is torch.arange and len(result) == self.rows
+        return result
+
+
+def _counts_rows(module: nn.Module, call: Call) -> bool:
+    with _Counting(len(POSITIONS) + 1) as counting, torch.no_grad():
+        module(*call.arguments, **call.options)
+    return counting.has_counted
 
 
 class _Observer:
@@ -55,20 +91,36 @@ class _Observer:
 
     def __init__(self) -> None:
         self.tensors: dict[str, Tensor] = {}
-        self.settings: tuple[float, int | None, float | None] | None = None
+        self.settings: tuple[float, int | None, float | None, bool] | None = None
         self.heads: set[Heads] = set()
+        self.states: States | None = None
+        self.forest = single_run(len(POSITIONS) + 1)
+        self.forest.recur = self._recur  # type: ignore[method-assign]
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    def _recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None = None) -> Tensor:
+        self.states = States.of(k, v, beta)
+        return self.forest.in_chunks(self.states, q, k, v, g, beta)
+
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         self.tensors |= {"q": q, "k": k, "v": v}
-        self.settings = scale, window, cap
-        self.heads.add(Heads.of(q, k, v, window, cap))
+        self.settings = scale, window, cap, sinks is not None or isinstance(window, Chunks)
+        self.heads.add(Heads.of(q, k, v, window, cap, sinks))
         return made_up((*q.shape[:2], v.shape[2]), q.dtype)
 
     def watch(self, module: nn.Module, run: Callable[[], Any]) -> tuple[dict[str, Tensor], Any]:
         def note(name: str, linear: nn.Module, arguments: tuple[Tensor]) -> None:
             self.tensors[name] = arguments[0].flatten(0, -2)
 
-        self.tensors, self.settings = {}, None
+        self.tensors, self.settings, self.states = {}, None, None
         with ExitStack() as stack, torch.no_grad():
             for name, child in module.named_modules():
                 if isinstance(child, HollowLinear):
@@ -83,10 +135,19 @@ def _study(base: Base) -> Anatomy:
     sketch, observer = Sketch(base, Manner(torch.float32, has_values=True)), _Observer()
     inside = set(sketch.decoder.modules())
     modules = {name: module for name, module in sketch.model.named_modules() if module in inside}
-    with attending(sketch.configs, observer.attend):
-        calls = sketch.trace(modules, [0, 1, 2, sketch.last_position])  # some attention changes far into a text
+    windows, mixers = windows_of(sketch), mixers_of(base.skeleton)
+    with attending(sketch.configs, observer.attend, {modules[name]: setting for name, setting in windows.items()}):
+        calls = sketch.trace(modules, [*POSITIONS, sketch.last_position])  # some attention changes far into a text
         heads = frozenset(kind._replace(backend=base.backend, dtype=base.dtype) for kind in observer.heads)
-        shortcuts = {name: _find_shortcut(modules[name], call, observer) for name, call in calls.items()}
+        counts_rows = any(
+            _counts_rows(modules[name], call) for name, call in calls.items() if hasattr(modules[name], "is_causal")
+        )
+        shortcuts, states = {}, {}
+        for name, call in calls.items():
+            if shortcut := _find_shortcut(modules[name], call, observer, name in mixers):
+                shortcuts[name] = shortcut
+                if observer.states:
+                    states[name] = observer.states._replace(backend=base.backend, dtype=base.dtype)
 
     readers = defaultdict(list)
     for name, call in calls.items():
@@ -96,10 +157,15 @@ def _study(base: Base) -> Anatomy:
     mlps = [f"{layer}.{name}" for layer in layers for name in MLP_NAMES if _is_rowwise(calls.get(f"{layer}.{name}"))]
     return Anatomy(
         heads=heads,
+        windows=windows,
+        mixers=mixers,
+        states=states,
+        ending=Ending.of(sketch.model, torch.device("cpu")),
+        misfit="its layers take a token's row for its position" if counts_rows else None,
         rowwise=tuple(mlps),
         last_mlp=next((name for name in mlps if name.startswith(f"{layers[-1]}.")), None),
         same_input=tuple(tuple(names) for names in readers.values() if len(names) > 1),
-        shortcuts={name: shortcut for name, shortcut in shortcuts.items() if shortcut},
+        shortcuts=shortcuts,
     )
 
 
@@ -109,14 +175,16 @@ def _is_rowwise(call: Call | None) -> bool:
     return call.result.dim() == 3 and call.result.shape == call.arguments[0].shape
 
 
-def _find_shortcut(module: nn.Module, call: Call, observer: _Observer) -> Shortcut | None:
+def _find_shortcut(module: nn.Module, call: Call, observer: _Observer, is_mixer: bool) -> Shortcut | None:
     eps = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
-    if not (eps or hasattr(module, "gate_proj") or hasattr(module, "q_proj")):
+    if not (is_mixer or eps or hasattr(module, "gate_proj") or hasattr(module, "q_proj")):
         return None
     tensors, settings = observer.watch(module, lambda: module(*call.arguments, **call.options))
     candidates: list[Any]
-    if settings:
-        scale, window, cap = settings
+    if is_mixer:
+        candidates = mixer_shortcuts(module)
+    elif settings:
+        scale, window, cap, _ = settings
         candidates = [RotaryAttention(scale, bool(window), cap)]
     elif eps:
         candidates = [RmsNorm(eps, adds_one=False), RmsNorm(eps, adds_one=True)]
@@ -124,15 +192,17 @@ def _find_shortcut(module: nn.Module, call: Call, observer: _Observer) -> Shortc
         candidates = [GatedMlp(activation) for activation in get_args(Activation)]
     for shortcut in candidates:
         with suppress(AttributeError, TypeError, ValueError, RuntimeError):  # it has other parts, or other shapes
-            run = partial(shortcut, module, Shared(observer.attend), *call.arguments, **call.options)
+            run = partial(shortcut, module, Shared(observer.attend, observer.forest), *call.arguments, **call.options)
             got, got_settings = observer.watch(module, run)
-            if got_settings == settings and _are_same(got, tensors):
+            if got_settings == settings and _are_same(got, tensors, 1e-5 if is_mixer else 0):
                 return shortcut
     return None
 
 
-def _are_same(got: dict[str, Tensor], expected: dict[str, Tensor]) -> bool:
+def _are_same(got: dict[str, Tensor], expected: dict[str, Tensor], slack: float) -> bool:
+    """`slack` is a share of the largest value. A long sum needs it, but it would hide a wrong activation."""
     return got.keys() == expected.keys() and all(
-        got[name].shape == tensor.shape and torch.allclose(got[name], tensor, rtol=1e-4, atol=1e-3)
+        got[name].shape == tensor.shape
+        and torch.allclose(got[name], tensor, rtol=1e-4, atol=1e-3 + slack * tensor.abs().max().item())
         for name, tensor in expected.items()
     )

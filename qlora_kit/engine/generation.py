@@ -17,6 +17,7 @@ from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.engine.standins import Swap, swapped
 from qlora_kit.kernels.attention import without_cudnn
 from qlora_kit.weights.quantized import dense_weight
+from qlora_kit.weights.structure import decoder_of
 
 
 @torch.no_grad()
@@ -40,7 +41,7 @@ def generate(
     width = max(map(len, prompts))
     ids = torch.tensor([p[:shared] + [-1] * (width - len(p)) + p[shared:] for p in prompts], device=device)
     if shared:
-        decoder = model.get_decoder()
+        decoder = decoder_of(model)
         name = "cache" if "cache" in signature(decoder.forward).parameters else "past_key_values"  # in older releases
         options[name] = cache = DynamicCache(config=model.config)
         decoder(input_ids=ids[:1, :shared], use_cache=True, **{name: cache})
@@ -61,7 +62,7 @@ def decompressed(model: nn.Module, budget: Budget) -> Iterator[None]:
     """Dense layers with their adapters merged in, if memory is plentiful. Else each token decompresses them all."""
     layers = [
         Swap(parent, name, module)
-        for parent in model.get_decoder().modules()
+        for parent in decoder_of(model).modules()
         for name, module in parent.named_children()
         if is_projection(module) and type(module) is not nn.Linear and not isinstance(parent, LoraLayer)
     ]

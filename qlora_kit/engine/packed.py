@@ -5,38 +5,38 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn
 
-from qlora_kit.adapters.token_rows import TokenRows
 from qlora_kit.engine.anatomy import Anatomy
+from qlora_kit.engine.ending import Ending, states_before_head
 from qlora_kit.engine.memory.footprint import Footprint
 from qlora_kit.engine.paths import Arrays, Inputs, Path, Work
 from qlora_kit.engine.shortcuts import Shared
 from qlora_kit.engine.wiring import Wiring
 from qlora_kit.kernels.attention import ForestAttention, fused_kernels
 from qlora_kit.kernels.elementwise import Kernels
-from qlora_kit.kernels.head import FrozenHead, Head
+from qlora_kit.kernels.mixers import Forest
 from qlora_kit.kernels.varlen import run_arrays
 from qlora_kit.packing import Pack
 from qlora_kit.weights.base import Base
-from qlora_kit.weights.quantized import frozen_projection, is_linear
+from qlora_kit.weights.structure import decoder_of
 
 ALIGN = 16  # rows of a pack. A CPU's bfloat16 products lose a tenth of their speed on other counts.
 FEW_SCORED = 0.9  # of a pack's rows, below which it pays to leave the others out of the last MLP
 
 
 class PackedPath(Path):
-    can_pad = True
-
-    def __init__(self, model: nn.Module, base: Base, anatomy: Anatomy, compiled: bool = False):
+    def __init__(self, model: nn.Module, base: Base, anatomy: Anatomy, ending: Ending, compiled: bool = False):
         super().__init__(model, base)
         self.name = "compiled packed" if compiled else "packed"
         self.anatomy, self.wiring, self.kernels = anatomy, Wiring(model, anatomy), Kernels(compiled)
-        self.head = _head_of(model, self.kernels)
-        self.longest = _rope_limit(base.text_config)
-        self.can_record = can_record(base, anatomy)
-        self.can_share_prompts = bool(anatomy.heads) and not any(heads.has_window for heads in anatomy.heads)
+        self.head, self.is_direct = ending.head(model, self.kernels), ending.is_direct
+        self.longest = rope_limit(base.text_config)
+        self.can_record = can_record(base, anatomy) and ending.is_direct
+        self.pads, self.can_pad = bool(self.wiring.routed), not anatomy.mixers
+        self.can_share_prompts = (
+            self.can_pad and bool(anatomy.heads) and not any(heads.has_window for heads in anatomy.heads)
+        )
 
     def footprint(self) -> Footprint:
         return Footprint.of_packed_path(self.base, self.anatomy)
@@ -48,7 +48,7 @@ class PackedPath(Path):
         pack = work.pack
         arrays = {"tokens": pack.tokens, "positions": pack.positions, "rows": pack.rows} | run_arrays(pack, work.size)
         if work.dropout:
-            arrays["row keys"] = _row_keys(pack)
+            arrays["row keys"] = row_keys(pack)
         if len(pack.rows) < FEW_SCORED * len(pack):
             arrays["places"] = np.zeros(len(pack), np.int64)
             arrays["places"][pack.rows] = np.arange(len(pack.rows))
@@ -58,33 +58,32 @@ class PackedPath(Path):
     def _running(self, work: Work, inputs: Inputs) -> Iterator[Tensor]:
         attend = ForestAttention(work.pack, inputs, work.graph_size)
         scored = (inputs["rows"], inputs["places"]) if "places" in inputs else None
-        shared = Shared(attend, self.kernels, work.recomputation, inputs.get("row keys"), scored)
-        decoder, tokens, positions = self.model.get_decoder(), inputs["tokens"][None], inputs["positions"][None]
+        shared = Shared(
+            attend,
+            Forest(work.pack, self.backend),
+            self.kernels,
+            work.recomputation,
+            inputs.get("row keys"),
+            scored,
+            self.pads,
+        )
+        given = {"input_ids": inputs["tokens"][None], "position_ids": inputs["positions"][None]}
         with self.wiring.installed(shared), self._recomputing(work.recomputation):
-            yield decoder(input_ids=tokens, position_ids=positions, use_cache=False)[0].squeeze(0)[inputs["rows"]]
+            if self.is_direct:
+                states = decoder_of(self.model)(**given, use_cache=False)[0]
+            else:
+                states = states_before_head(self.model, **given)
+            yield states.squeeze(0)[inputs["rows"]]
 
 
 def can_record(base: Base, anatomy: Anatomy) -> bool:
-    """Tiles fit only their own pack. Experts, and RoPE that depends on the length, read values back."""
+    """Tiles and chunks fit only their own pack. Experts, tables on the host and some kinds of RoPE read values back."""
     is_fused = bool(anatomy.heads) and all(map(fused_kernels, anatomy.heads))
-    return is_fused and not base.has_experts and _rope_limit(base.text_config) == np.inf
+    reads_back = base.has_experts or base.has_lookups_on_host or rope_limit(base.text_config) < np.inf
+    return is_fused and not (anatomy.mixers or reads_back)
 
 
-def _head_of(model: nn.Module, kernels: Kernels) -> Head:
-    """The model's head, with what its own `forward` does to the logits. The probe catches any other shaping."""
-    config, module = model.config.get_text_config(), model.get_output_embeddings()
-    scale = (getattr(config, "logit_scale", None) or 1) / (getattr(config, "logits_scaling", None) or 1)
-    settings = module, config.vocab_size, kernels, scale, getattr(config, "final_logit_softcapping", None)
-    linear = module.token_adapter.base_layer if isinstance(module, TrainableTokensWrapper) else module
-    if not is_linear(linear) or any(parameter.requires_grad for parameter in linear.parameters()):
-        return Head(*settings)
-    head = FrozenHead(*settings, frozen=frozen_projection(linear))
-    if trained := TokenRows.of(module):
-        head.trained_ids, head.trained_rows = trained.ids, trained.rows
-    return head
-
-
-def _row_keys(pack: Pack) -> np.ndarray:
+def row_keys(pack: Pack) -> np.ndarray:
     """For dropout: a random odd number for each token, from its example's seed and its position."""
     mixed = (pack.seeds << 32 | pack.positions).view(np.uint64)
     for multiplier in (0x9E3779B97F4A7C15, 0xD6E8FEB86659FD93, 0xD6E8FEB86659FD93):
@@ -92,7 +91,7 @@ def _row_keys(pack: Pack) -> np.ndarray:
     return (mixed >> np.uint64(32)).astype(np.uint32).view(np.int32) | 1
 
 
-def _rope_limit(config: Any) -> float:
+def rope_limit(config: Any) -> float:
     """Past this length some RoPE kinds change their frequencies, for the whole sequence and so for the whole pack."""
     rope = getattr(config, "rope_parameters", None) or {}
     limits = [np.inf]

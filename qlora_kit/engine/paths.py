@@ -20,7 +20,8 @@ from qlora_kit.engine.objective import Objective
 from qlora_kit.engine.standins import StandIn, Swap, swapped
 from qlora_kit.kernels.head import Head
 from qlora_kit.packing import Pack, Size, padded
-from qlora_kit.weights.base import Base, decoder_layers
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import decoder_layers
 
 Arrays = dict[str, np.ndarray]
 Inputs = dict[str, Tensor]  # the same, on the device
@@ -45,6 +46,7 @@ class Path(ABC):
     name: str  # only for the user to read
     head: Head
     longest: float = 0  # of the examples that may share a pack
+    pads: bool = False  # some modules run on the pack's routes
     can_record: bool = False  # as a CUDA graph
     can_pad: bool = False  # a batch of prompts, for generation
     can_share_prompts: bool = False  # with that padding after their common start

@@ -8,6 +8,7 @@ carries state from one example to the next.
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,13 +16,16 @@ import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from qlora_kit.adapters.applying import factors_of
+from qlora_kit.adapters.applying import dropout_rate, factors_of
+from qlora_kit.backend import is_out_of_memory
 from qlora_kit.console import say
-from qlora_kit.engine.anatomy import anatomy_of
+from qlora_kit.engine.anatomy import Anatomy, anatomy_of, ending_of
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.engine.packed import PackedPath
+from qlora_kit.engine.padded import PaddedPath
 from qlora_kit.engine.paths import Path
+from qlora_kit.engine.standins import CHUNKED, SLIDING
 from qlora_kit.engine.stock import StockPath
 from qlora_kit.errors import UserError
 from qlora_kit.kernels.attention import without_cudnn
@@ -65,21 +69,32 @@ class Choice:
 def choose_path(model: nn.Module, base: Base, tokenizer: Any, budget: Budget) -> Choice:
     stock, anatomy = StockPath(model, base), anatomy_of(base)
     choice = Choice(stock, stock)
-    candidates = {"packed": anatomy.without_shortcuts()}
-    if anatomy != candidates["packed"]:
-        candidates = {"with shortcuts": anatomy} | candidates
     if budget.repays_compiling:
         say("Compiling kernels. Later runs find them in the cache.")
+
+    def packed(parts: Anatomy) -> Path:
+        return PackedPath(model, base, parts, ending_of(model, base), budget.repays_compiling)
+
+    candidates: dict[str, Callable[[], Path]] = {
+        "with shortcuts": partial(packed, anatomy),
+        "with our attention": partial(packed, anatomy.without_shortcuts()),
+        "packed": lambda: PaddedPath(model, base, ending_of(model, base)),
+    }
+    if anatomy == anatomy.without_shortcuts():
+        del candidates["with shortcuts"]
+    if anatomy.misfit:
+        choice.rejected.append(f"with our attention: {anatomy.misfit}")
+        candidates = {"packed": candidates["packed"]}
     with _made_up_adapters(model, budget.needs_gradients) as adapters:
         probe = _Probe(model, base, np.array(tokenizer(TEXT).input_ids, np.int32), adapters)
-        for name, parts in candidates.items():
+        for name, make_path in candidates.items():
             with falling_back(name, choice.rejected.append):
-                path = PackedPath(model, base, parts, budget.repays_compiling)
-                choice.rejected += probe.admit(path)
-                choice.fast = path
+                path = make_path()
+                limits = probe.admit(path)
                 if budget.repays_compiling:  # so that validation finds its kernels compiled too
                     path.score(build_pack(probe.examples(0)), Recomputation())
-                return choice
+                return Choice(path, stock, choice.rejected[-1:] + limits)
+        probe.stock_outcome(0)  # if that is what fails, no path can work
     return Choice(stock, stock, choice.rejected[-1:])
 
 
@@ -90,9 +105,15 @@ class _Probe:
 
     def admit(self, path: Path) -> list[str]:
         """Raises if the path is wrong. If it is right only for short examples, limits it to those, and says why."""
-        window = getattr(self.base.text_config, "sliding_window", None)
+        sizes = {setting: getattr(self.base.text_config, setting, None) for setting in (SLIDING, CHUNKED)}
+        window = min(filter(None, sizes.values()), default=None)
+        if any(map(dropout_rate, self.model.modules())):
+            self._outcome(path, self.examples(0), dropout=True)
         try:
-            with _window_shortened(self.model, window):
+            with (
+                _window_shortened(self.model, SLIDING, sizes[SLIDING]),
+                _window_shortened(self.model, CHUNKED, sizes[CHUNKED]),
+            ):
                 self._check(path)
         except Disagreement as error:
             if not window:
@@ -107,7 +128,7 @@ class _Probe:
         suspects: dict[str, float] = {}
         for attempt in range(ATTEMPTS):
             examples = self.examples(attempt)
-            expected = self._stock_outcome(examples)
+            expected = self.stock_outcome(attempt)
             found = self._differences(self._outcome(path, examples), expected)
             suspects = {what: error for what, error in found.items() if attempt == 0 or what in suspects}
             if not suspects:
@@ -122,35 +143,57 @@ class _Probe:
         second = np.concatenate([first[:SHARED], tokens[LENGTH + SHARED :]])
         return [Example(ids, np.arange(LENGTH) >= UNLEARNED) for ids in (first, second)]
 
-    def _stock_outcome(self, examples: list[Example]) -> Outcome:
+    def stock_outcome(self, attempt: int) -> Outcome:
+        """Raises UserError if the model by itself is unfit."""
+        try:
+            outcome, drift = self._run_stock(self.examples(attempt))
+        except Exception as error:  # an unknown model may raise anything
+            if is_out_of_memory(error):
+                raise
+            reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"
+            raise UserError(f"transformers can't run '{self.base.repo.name}' on text alone. {reason}") from error
+        if not np.isfinite(outcome.logprobs).all() and self.base.dtype == torch.float16:
+            raise UserError("This model overflows in float16. Set quantization.compute_dtype, or --dtype, to float32.")
+        if not np.isfinite(outcome.logprobs).all():
+            raise UserError(f"'{self.base.repo.name}' gives numbers that aren't finite for plain text.")
+        if drift:
+            raise UserError(f"'{self.base.repo.name}' is not a causal language model: its tokens see later ones.")
+        return outcome
+
+    def _run_stock(self, examples: list[Example]) -> tuple[Outcome, bool]:
+        """With whether the two examples' predictions differ where their tokens don't yet."""
         self._take_gradients()
         ids = self.base.backend.upload(np.stack([example.ids for example in examples])).long()
         inputs, targets = ids[:, :-1], ids[:, UNLEARNED:]
         with torch.set_grad_enabled(bool(self.adapters)), without_cudnn():
-            logits = self.model(inputs, use_cache=False).logits[:, UNLEARNED - 1 :]  # a row predicts the next token
+            logits = self.model(input_ids=inputs, use_cache=False).logits[
+                :, UNLEARNED - 1 :
+            ]  # a row predicts the next token
             logprobs = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
             if self.adapters:
                 logprobs.sum().backward()
-        outcome = Outcome(logprobs.detach().cpu().numpy(), self._take_gradients())
-        if self.base.dtype == torch.float16 and not np.isfinite(outcome.logprobs).all():
-            raise UserError("This model overflows in float16. Set quantization.compute_dtype, or --dtype, to float32.")
-        return outcome
+        one, other = logits.detach()[:, : SHARED - UNLEARNED + 1].float().softmax(-1)
+        drifts = bool((one - other).norm() > self.tolerance / 5 * one.norm())
+        return Outcome(logprobs.detach().cpu().numpy(), self._take_gradients()), drifts
 
-    def _outcome(self, path: Path, examples: list[Example]) -> Outcome:
+    def _outcome(self, path: Path, examples: list[Example], dropout: bool = False) -> Outcome:
         self._take_gradients()
-        decoy = Example(np.array([0, 0, *self.text[2:4]], np.int32), np.arange(4) > 0)  # its zeros put it first
+        ids = np.array(
+            [0, 0, *np.resize(self.text[2:], LENGTH if path.pads else 2)], np.int32
+        )  # so the others get padding
+        decoy = Example(ids, np.arange(len(ids)) > 0)  # its zeros put it first
         pack = build_pack([decoy, *examples])
         pairs_of_decoy, *pairs_of_examples = pack.per_example(np.arange(len(pack.rows)))
         pairs = np.concatenate(pairs_of_examples)
         times_learned = path.backend.upload(np.bincount(pairs, minlength=len(pack.rows)).astype(np.float32))
-        work = path.work(pack, Recomputation())
+        work = path.work(pack, Recomputation(), dropout)
         with (
             _embedding_gradient(self.model) as reached,
             path.logprobs(work, path.upload(path.arrays(work))) as logprobs,
         ):
             logprobs.backward(times_learned)
         last_row_of_decoy = pack.rows[pairs_of_decoy[-1]]
-        if reached()[last_row_of_decoy]:
+        if not isinstance(path, PaddedPath) and reached()[last_row_of_decoy]:
             raise NotImplementedError("it carries state from one example to the next")
         return Outcome(logprobs.detach().cpu().numpy()[pairs], self._take_gradients())
 
@@ -192,14 +235,14 @@ def _embedding_gradient(model: nn.Module) -> Iterator[Callable[[], np.ndarray]]:
 
 
 @contextmanager
-def _window_shortened(model: nn.Module, window: int | None) -> Iterator[None]:
+def _window_shortened(model: nn.Module, setting: str, window: int | None) -> Iterator[None]:
     """A real window is far longer than the probe's examples. The config has it, and some layers keep a copy."""
     holders: list[Any] = [model.config.get_text_config(), *model.modules()]
     with ExitStack() as stack:
         for holder in holders:
-            if window and vars(holder).get("sliding_window") == window:
-                stack.callback(setattr, holder, "sliding_window", window)
-                holder.sliding_window = min(window, SHORT_WINDOW)
+            if window and vars(holder).get(setting) == window:
+                stack.callback(setattr, holder, setting, window)
+                setattr(holder, setting, min(window, SHORT_WINDOW))
         yield
 
 

@@ -11,17 +11,20 @@ from torch import Tensor, nn
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels.attention import Attention
 from qlora_kit.kernels.elementwise import Activation, Gated, Kernels, Rotate, rms_norm
+from qlora_kit.kernels.mixers import Forest
 
 
 @dataclass
 class Shared:
     """What all the layers share in one pass over a pack."""
 
-    attend: Attention
+    attend: Attention | None  # or the model's own attention runs
+    forest: Forest
     kernels: Kernels = field(default_factory=Kernels)
     recomputation: Recomputation = field(default_factory=Recomputation)
     row_keys: Tensor | None = None  # of the rows at hand, for dropout
     scored: tuple[Tensor, Tensor] | None = None  # the rows that are scored, and each row's place among them
+    has_routes: bool = False  # some of its modules run on them
     projected: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # an input and a result, made early
     angles: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
@@ -38,7 +41,7 @@ class RmsNorm:
     adds_one: bool  # to its weight, as Gemma's does
 
     def __call__(self, module: nn.Module, shared: Shared, x: Tensor) -> Tensor:
-        return rms_norm(x, module.weight.float() + 1 if self.adds_one else module.weight, self.eps)
+        return rms_norm(x, module.weight.float() + 1 if self.adds_one else getattr(module, "weight", None), self.eps)
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,7 @@ class RotaryAttention:
         if cos not in shared.angles:
             shared.angles[cos] = cos[0, :, None], sin[0, :, None, : module.head_dim // 2].contiguous()
         q, k = (Rotate.apply(shared.kernels, y, *shared.angles[cos]) for y in (q, k))
+        assert shared.attend
         attended = shared.attend(
             q, k, v, self.scale, module.config.sliding_window if self.has_window else None, self.cap
         )

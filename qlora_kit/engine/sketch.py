@@ -12,12 +12,17 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from qlora_kit.backend import backend_of
 from qlora_kit.engine.standins import configs_of
-from qlora_kit.weights.base import Base, decoder_layers
+from qlora_kit.kernels.mixers import Forest
+from qlora_kit.packing import Example, build_pack
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import blank_towers, decoder_layers, decoder_of
 
 
 def made_up(shape: Iterable[int], dtype: torch.dtype) -> Tensor:
@@ -79,17 +84,18 @@ class HollowLinear(Hollow):
 
 
 class HollowEmbedding(Hollow):
-    def forward(self, ids: Tensor, *others: Any, **options: Any) -> Tensor:
-        return self.manner.numbers(*ids.shape, self.embedding_dim)
+    def forward(self, ids: Tensor | tuple[int, ...], *others: Any, **options: Any) -> Tensor:
+        """A table of positions may be given only a shape."""
+        return self.manner.numbers(*getattr(ids, "shape", ids), self.embedding_dim)
 
 
 class HollowExperts(Hollow):
     """For each of its experts, a token keeps the outputs of the products, and the activation between them."""
 
-    def forward(self, x: Tensor, chosen: Tensor, *others: Tensor) -> Tensor:
+    def forward(self, x: Tensor, chosen: Tensor | None = None, *others: Tensor, **options: Any) -> Tensor:
         stacks = [shape for shape in self.shapes.values() if len(shape) == 3]  # [experts, out, in]
         width = sum(shape[1] for shape in stacks) + stacks[-1][2]
-        kept = self.manner.numbers(chosen.numel(), width).requires_grad_()
+        kept = self.manner.numbers(len(x) if chosen is None else chosen.numel(), width).requires_grad_()
         return Keeping.apply(self.manner.numbers(*x.shape), None, x, kept * 1)
 
 
@@ -100,27 +106,41 @@ class Call:
     result: Any
 
 
+def single_run(rows: int) -> Forest:
+    """For a pass over a sketch."""
+    pack = build_pack([Example(np.zeros(rows + 1, np.int32), np.arange(rows + 1) > 0)])
+    return Forest(pack, backend_of("cpu"))
+
+
 class Sketch:
     """Its modules have the model's names."""
 
     def __init__(self, base: Base, manner: Manner):
         self.model = deepcopy(base.skeleton).eval()
-        self.decoder, self.stack = self.model.get_decoder(), decoder_layers(self.model)[0]
+        self.is_text = base.is_text
+        self.decoder, self.stack = decoder_of(self.model), decoder_layers(self.model)[0]
         self.configs, self.last_position = configs_of(self.decoder), base.context - 1
         if base.needs_eager_attention:
             self.model.set_attn_implementation("eager")
-        for name, module in list(self.decoder.named_modules()):
-            if isinstance(module, nn.Linear | Conv1D) and not any(module.children()):
-                self.decoder.set_submodule(name, HollowLinear(module, manner))
+        for name, module in self._text_modules():
+            is_router = "router" in name and type(module) is not nn.Linear  # it gives more than a product
+            if isinstance(module, nn.Linear | Conv1D) and not (is_router or any(module.children())):
+                self.model.set_submodule(name, HollowLinear(module, manner))
             elif isinstance(module, nn.Embedding):
-                self.decoder.set_submodule(name, HollowEmbedding(module, manner))
+                self.model.set_submodule(name, HollowEmbedding(module, manner))
             elif name.endswith("experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
-                self.decoder.set_submodule(name, HollowExperts(module, manner))
+                self.model.set_submodule(name, HollowExperts(module, manner))
+            elif manner.has_values and isinstance(vars(module).get("chunk_size"), int):
+                module.chunk_size = 4  # or a scan pads our few tokens to hundreds
+        blank_towers(self.model, base.towers, torch.zeros((), dtype=manner.dtype))
         self._fill_small_tensors(manner.dtype)
+
+    def _text_modules(self) -> list[tuple[str, nn.Module]]:
+        return [(name, module) for name, module in self.model.named_modules() if self.is_text(name)]
 
     def _fill_small_tensors(self, dtype: torch.dtype) -> None:
         generator = torch.Generator().manual_seed(0)
-        for module in self.decoder.modules():
+        for _, module in self._text_modules():
             for name, parameter in list(module.named_parameters(recurse=False)):
                 values = torch.rand(parameter.shape, generator=generator) + 0.5
                 module.register_parameter(name, nn.Parameter(values.to(dtype), False))

@@ -1,6 +1,6 @@
 """Module replacement: how the kit changes what a model computes, for a while, without touching its code."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from qlora_kit.kernels.attention import Attention
+from qlora_kit.kernels.tiles import Chunks
 
 
 class StandIn(nn.Module):
@@ -47,18 +48,28 @@ def configs_of(decoder: nn.Module) -> list[Any]:
     return list({id(module.config): module.config for module in decoder.modules() if "config" in vars(module)}.values())
 
 
-_attention_of_config: dict[int, Attention] = {}
+Windows = Mapping[nn.Module, str | None]  # for an attention module, the setting that limits what its mask lets it see
+SLIDING, CHUNKED = "sliding_window", "attention_chunk_size"
+_running: dict[int, tuple[Attention, Windows]] = {}  # by config
 
 
 @contextmanager
-def attending(configs: list[Any], attend: Attention) -> Iterator[None]:
-    """The layers call `attend` where they would call PyTorch's attention, and the model makes no mask for them."""
+def implemented_by(configs: list[Any], name: str) -> Iterator[None]:
     with ExitStack() as stack:
         for config in configs:
             stack.callback(setattr, config, "_attn_implementation", config._attn_implementation)
         for config in configs:
-            config._attn_implementation, _attention_of_config[id(config)] = "forest", attend
-            stack.callback(_attention_of_config.pop, id(config))
+            config._attn_implementation = name
+        yield
+
+
+@contextmanager
+def attending(configs: list[Any], attend: Attention, windows: Windows) -> Iterator[None]:
+    """The layers call `attend` where they would call PyTorch's attention, and the model makes no mask for them."""
+    with implemented_by(configs, "forest"), ExitStack() as stack:
+        for config in configs:
+            _running[id(config)] = attend, windows
+            stack.callback(_running.pop, id(config))
         yield
 
 
@@ -66,13 +77,27 @@ def _forest_attention(
     module: nn.Module, q: Tensor, k: Tensor, v: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     """transformers' tensors are [1, heads, rows, width]."""
-    if attention_mask is not None or options.get("s_aux") is not None or not getattr(module, "is_causal", True):
-        raise NotImplementedError("its attention has a mask or sinks of its own")
-    if getattr(module.config, "attention_chunk_size", None):
-        raise NotImplementedError("its attention is chunked")
-    attend, scale = _attention_of_config[id(module.config)], options.get("scaling") or q.shape[-1] ** -0.5
+    sinks = options.pop("s_aux", None)
+    extras = [
+        name
+        for name, value in options.items()
+        if isinstance(value, Tensor) and "position_" not in name and "_position" not in name
+    ]
+    if (
+        attention_mask is not None
+        or extras
+        or "position_bias" in options
+        or len(q) > 1
+        or not getattr(module, "is_causal", True)
+    ):
+        raise NotImplementedError("its attention has a mask or a bias of its own")
+    (attend, windows), window = _running[id(module.config)], options.get("sliding_window")
+    if module in windows:
+        window = getattr(module.config, windows[module] or "", None)
+        window = Chunks(window) if window and windows[module] == CHUNKED else window
+    scale = options.get("scaling") or q.shape[-1] ** -0.5
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return attend(q, k, v, scale, options.get("sliding_window"), options.get("softcap"))[None], None
+    return attend(q, k, v, scale, window, options.get("softcap"), sinks)[None], None
 
 
 AttentionInterface.register("forest", _forest_attention)

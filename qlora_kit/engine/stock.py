@@ -55,8 +55,8 @@ class StockPath(Path):
 
     def _logits(self, tokens: Tensor, rows: Tensor) -> Tensor:
         if self.can_skip_logits:
-            return self.model(tokens[None], use_cache=False, logits_to_keep=rows).logits[0]
-        return self.model(tokens[None], use_cache=False).logits[0, rows]
+            return self.model(input_ids=tokens[None], use_cache=False, logits_to_keep=rows).logits[0]
+        return self.model(input_ids=tokens[None], use_cache=False).logits[0, rows]
 
 
 def _in_order(pack: Pack) -> list[Example]:

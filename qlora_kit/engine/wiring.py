@@ -1,7 +1,7 @@
 """The stand-ins that turn transformers' layers into the packed path's, for the length of a pass."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,16 @@ from torch import Tensor, nn
 from qlora_kit.adapters.applying import dropout_rate, is_projection, projection_of
 from qlora_kit.adapters.token_rows import TokenRows
 from qlora_kit.engine.anatomy import Anatomy
-from qlora_kit.engine.shortcuts import RmsNorm, Shared, Shortcut
+from qlora_kit.engine.mixers import on_routes
+from qlora_kit.engine.shortcuts import Shared, Shortcut
 from qlora_kit.engine.standins import StandIn, Swap, attending, configs_of, stand_in, swapped
 from qlora_kit.kernels.linear import Projection, project
-from qlora_kit.weights.base import decoder_layers
+from qlora_kit.weights.structure import decoder_layers, decoder_of
 
 
 class Wiring:
     def __init__(self, model: nn.Module, anatomy: Anatomy):
-        self.configs = configs_of(model.get_decoder())
+        self.configs = configs_of(decoder_of(model))
         self._passes: list[Shared] = []  # the one that is running
         modules = dict(model.named_modules())
         functions = self._projections(model, anatomy)
@@ -29,6 +30,10 @@ class Wiring:
         for name, shortcut in anatomy.shortcuts.items():
             if name in modules and not _is_trained_whole(modules[name], shortcut):
                 functions[name] = partial(self._take_shortcut, shortcut, modules[name])
+        self.routed = [name for name in anatomy.mixers if name not in functions]
+        for name in self.routed:
+            functions[name] = partial(self._take_shortcut, on_routes, modules[name])
+        self.windows = {modules[name]: setting for name, setting in anatomy.windows.items() if name in modules}
         for name in anatomy.rowwise:
             functions[name] = partial(self._rowwise, functions.get(name, modules[name]), name == anatomy.last_mlp)
         self.swaps = [stand_in(model, name, function) for name, function in functions.items()]
@@ -40,7 +45,8 @@ class Wiring:
     def installed(self, shared: Shared) -> Iterator[None]:
         self._passes.append(shared)
         try:
-            with swapped(self.swaps), attending(self.configs, shared.attend):
+            attention = attending(self.configs, shared.attend, self.windows) if shared.attend else nullcontext()
+            with swapped(self.swaps), attention:
                 yield
         finally:
             self._passes.pop()
@@ -62,7 +68,7 @@ class Wiring:
         """The first of a group to be called computes them all."""
         shared = self._passes[-1]
         if name not in shared.projected or shared.projected[name][0] is not x:
-            results = project(x, list(group.values()), shared.row_keys)
+            results = _projected(x, list(group.values()), shared)
             shared.projected |= {member: (x, y) for member, y in zip(group, results, strict=True)}
         return shared.projected.pop(name)[1]
 
@@ -89,7 +95,19 @@ class Wiring:
         return mlp(x)
 
 
+def _projected(x: Tensor, projections: list[Projection], shared: Shared) -> list[Tensor]:
+    """On routes, each row of the pack is still multiplied only once."""
+    routes = shared.forest.routes if shared.has_routes and shared.forest.routes.holds(x) else None
+    x = routes.collect(x) if routes else x
+    if shared.row_keys is not None and x.shape[:-1].numel() != len(shared.row_keys):
+        raise NotImplementedError("an adapter's dropout needs one row for each token")
+    results = project(x, projections, shared.row_keys)
+    return [routes.spread(y) for y in results] if routes else results
+
+
 def _is_trained_whole(module: nn.Module, shortcut: Shortcut | None = None) -> bool:
     """Our kernels give gradients only to adapters, and PEFT wraps a module whose own weights are trained."""
-    own = module.parameters(recurse=isinstance(shortcut, RmsNorm))
+    if shortcut:  # it reads the weights of all but the linear layers itself
+        return any(p.requires_grad for name, p in module.named_parameters() if ".lora_" not in f".{name}")
+    own = module.parameters(recurse=False)
     return hasattr(module, "modules_to_save") or any(parameter.requires_grad for parameter in own)

@@ -55,7 +55,9 @@ def divergence_of_export(model: ModelSource, path: Path, format: str, merged: Me
     elif format == "fp8":
         options["quantization_config"] = CompressedTensorsConfig(dequantize=True)
     with redirect_stderr(StringIO()):  # the GGUF and FP8 readers draw bars that no setting turns off
-        exported, report = AutoModelForCausalLM.from_pretrained(path, **options)
+        exported, report = (AutoModelForCausalLM if format == "gguf" else model.base.auto_class).from_pretrained(
+            path, **options
+        )
     if report["missing_keys"]:
         raise UserError(f"The export lacks {min(report['missing_keys'])}, so it was not kept.")
     for module in list(exported.modules()):

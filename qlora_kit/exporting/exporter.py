@@ -52,7 +52,7 @@ def export(
         adapted_skeleton(model)  # one that doesn't fit its base is refused
         with atomic.staged(destination.resolve()) as stage:
             stage.mkdir()
-            write_adapter(stage, model.adapter, provenance)
+            write_adapter(stage, model.base, model.adapter, provenance)
             write_beside_weights(stage, model.base, model.chat, provenance)
         return Export(destination, _bytes_in(destination), None, is_adapter=True)
 

@@ -14,9 +14,9 @@ from qlora_kit.adapters.attaching import load_adapter, with_rows
 from qlora_kit.adapters.merging import innermost, merged_bias, merged_weight
 from qlora_kit.errors import UserError
 from qlora_kit.models import ModelSource
-from qlora_kit.weights.base import decoder_layers
 from qlora_kit.weights.loading import LEGACY_BUFFERS
 from qlora_kit.weights.rounding import quantize
+from qlora_kit.weights.structure import decoder_layers
 
 
 def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
@@ -82,7 +82,13 @@ class Merged:
         for key in keys:
             tensor = self._merged(key) if key in self.names else self.base.reader.dense(key)
             is_wide = tensor.is_floating_point() and tensor.dim() > 1  # norms and biases cost nothing to keep exact
-            yield key, (tensor.to(self.dtype) if is_wide else tensor).contiguous()
+            is_cast = is_wide and (self._is_trained_with(key) or self.base.reader.is_encoded(key))
+            yield key, (tensor.to(self.dtype) if is_cast else tensor).contiguous()
+
+    def _is_trained_with(self, key: str) -> bool:
+        """The others, such as the towers', are carried over bit for bit."""
+        name = self.names.get(key) or self.base.destinations.get(key, ("", False))[0]
+        return bool(name) and self.base.is_text(name)
 
     def _merged(self, key: str) -> Tensor:
         layer, _, part = self.names[key].rpartition(".")
@@ -94,7 +100,7 @@ class Merged:
         weight = tensor.T if isinstance(frozen, Conv1D) else tensor
         if self.rounds and layer in self.base.linears and own.is_meta:
             weight = quantize(weight.to(self.base.dtype), self.base.quantization).dense()
-        if frozen in self.ends and len(weight) != self.vocabulary:
-            weight = with_rows(weight.to(self.base.dtype), self.vocabulary)
+        if frozen in self.ends and len(weight) != len(own):
+            weight = with_rows(weight.to(self.base.dtype), len(own))
         weight = merged_weight(module, weight)
         return weight.T if isinstance(frozen, Conv1D) else weight

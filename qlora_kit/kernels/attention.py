@@ -5,23 +5,29 @@ from contextlib import contextmanager
 from functools import cache, cached_property
 from typing import NamedTuple, Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qlora_kit.backend import Backend, backend_of
-from qlora_kit.kernels.tiles import TiledAttention
-from qlora_kit.kernels.trial import check_close, falling_back, random_tensors
+from qlora_kit.kernels.tiles import Chunks, TiledAttention
+from qlora_kit.kernels.trial import branching_pack, check_close, falling_back, outside_autograd, random_tensors
 from qlora_kit.kernels.varlen import Flash, MemoryEfficient, Runs, VarlenAttention, VarlenKernel, run_arrays
-from qlora_kit.packing import Example, Pack, Size, build_pack, padded
+from qlora_kit.packing import Pack, Size
 
 TRIAL_WINDOW = 9  # short, so that one key too many or too few shows
 
 
 class Attention(Protocol):
     def __call__(
-        self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
     ) -> Tensor: ...
 
 
@@ -36,11 +42,21 @@ class Heads(NamedTuple):
     value_width: int
     has_window: bool
     has_cap: bool
+    has_sinks: bool = False
+    has_chunks: bool = False
 
     @staticmethod
-    def of(q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None) -> "Heads":
+    def of(q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, sinks: Tensor | None) -> "Heads":
         shape = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
-        return Heads(backend_of(q.device), q.dtype, *shape, bool(window), bool(cap))
+        return Heads(
+            backend_of(q.device),
+            q.dtype,
+            *shape,
+            bool(window),
+            bool(cap),
+            sinks is not None,
+            isinstance(window, Chunks),
+        )
 
 
 class ForestAttention:
@@ -51,14 +67,23 @@ class ForestAttention:
         self.pack, self.inputs, self.graph_size = pack, inputs, graph_size
         self.size = graph_size or pack.size
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if window and window >= self.size.longest:
             window = None
-        if kernel := choose_kernel(Heads.of(q, k, v, window, cap)):
-            return VarlenAttention.apply(q, k, v, kernel, self._runs, scale, window)
+        if kernel := choose_kernel(Heads.of(q, k, v, window, cap, sinks)):
+            return VarlenAttention.apply(q, k, v, kernel, self._runs, scale, window, sinks)
         if self.graph_size:
             raise NotImplementedError("attention in tiles fits only its own pack")
-        return self._tiles(q, k, v, scale, window, cap)
+        return self._tiles(q, k, v, scale, window, cap, sinks)
 
     @cached_property
     def _runs(self) -> Runs:
@@ -79,10 +104,10 @@ def without_cudnn() -> Iterator[None]:
 def fused_kernels(heads: Heads) -> list[VarlenKernel]:
     """Those that the device has for such heads, fastest first."""
     kernels: list[VarlenKernel] = []
-    if heads.backend.capability and not heads.has_cap:
+    if heads.backend.capability and not (heads.has_cap or heads.has_chunks):
         if Flash.serves(heads.backend.capability, heads.dtype, heads.width, heads.value_width):
             kernels.append(Flash())
-        if MemoryEfficient.serves(heads.width, heads.value_width, heads.has_window):
+        if MemoryEfficient.serves(heads.width, heads.value_width, heads.has_window) and not heads.has_sinks:
             kernels.append(MemoryEfficient())
     return kernels
 
@@ -98,13 +123,11 @@ def choose_kernel(heads: Heads) -> VarlenKernel | None:
 
 
 def _try_out(kernel: VarlenKernel, heads: Heads) -> None:
-    """On a pack with several of a kernel's blocks, a shared prefix, a second tree and padding."""
-    sequences = [[1] * 200, [1] * 150 + [2] * 40, [3] * 9]
-    pack = build_pack([Example(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in sequences])
-    pack = padded(pack, 256, len(pack.rows))
+    pack = branching_pack()
     inputs = {name: heads.backend.upload(array) for name, array in run_arrays(pack, pack.size).items()}
     runs, real = Runs.of(pack, pack.size, inputs), slice(-pack.padding)
     scale, window = 2 * heads.width**-0.5, TRIAL_WINDOW if heads.has_window else None
+    (sinks,) = random_tensors([[heads.queries]], heads.dtype, heads.backend.device) if heads.has_sinks else [None]
 
     def outcome(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
         widths = [heads.width, heads.width, heads.value_width, heads.value_width]
@@ -114,8 +137,7 @@ def _try_out(kernel: VarlenKernel, heads: Heads) -> None:
         y = attend(q.requires_grad_(), k.requires_grad_(), v.requires_grad_())[real]
         return [y.detach(), *torch.autograd.grad(y, (q, k, v), dy[real])]
 
-    # Whatever the caller does with the tensors that autograd keeps, such as recomputing them, is not for these.
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
-        got = outcome(lambda q, k, v: VarlenAttention.apply(q, k, v, kernel, runs, scale, window))
-        expected = outcome(lambda q, k, v: TiledAttention(pack, heads.backend)(q, k, v, scale, window, None))
+    with outside_autograd():
+        got = outcome(lambda q, k, v: VarlenAttention.apply(q, k, v, kernel, runs, scale, window, sinks))
+        expected = outcome(lambda q, k, v: TiledAttention(pack, heads.backend)(q, k, v, scale, window, None, sinks))
     check_close(got, expected, heads.dtype)

@@ -85,10 +85,10 @@ class Kernels:
         self.log_softmax_at = Compiled(log_softmax_at, log_softmax_in_cache) if compiled else log_softmax_in_cache
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """With a frozen weight."""
     if backend_of(x.device).has_fused_norm:
-        return functional.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+        return functional.rms_norm(x, x.shape[-1:], None if weight is None else weight.to(x.dtype), eps)
     return Norm.apply(x, weight, eps)
 
 
@@ -96,17 +96,18 @@ class Norm(torch.autograd.Function):
     """y = w x r, where r = 1 / sqrt(mean(x^2) + eps).  dx = r (g - x r^2 mean(g x)), where g = w dy."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         length = torch.linalg.vector_norm(x, dim=-1, keepdim=True, dtype=torch.float32)
         r = length.square_().div_(x.shape[-1]).add_(eps).rsqrt_()
         ctx.weight = weight
         ctx.save_for_backward(x, r)
-        return (x * r).to(x.dtype).mul_(weight)
+        y = (x * r).to(x.dtype)
+        return y if weight is None else y.mul_(weight)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> Any:
         x, r = ctx.saved_tensors
-        g = dy * ctx.weight.float()
+        g = dy.to(torch.float32, copy=True) if ctx.weight is None else dy * ctx.weight.float()
         pull = (g * x).mean(-1, keepdim=True).mul_(r.square())
         return g.addcmul_(x, pull, value=-1).mul_(r).to(x.dtype), None, None
 

@@ -16,6 +16,10 @@ from qlora_kit.backend import Backend
 from qlora_kit.packing import Pack
 
 
+class Chunks(int):
+    """A window that doesn't slide: a token sees those in its own stretch of so many."""
+
+
 @dataclass
 class Tile:
     rows: slice
@@ -29,12 +33,22 @@ class Tile:
 class TiledAttention:
     def __init__(self, pack: Pack, backend: Backend):
         self.pack, self.backend, self.size = pack, backend, backend.tile_rows
-        self.tiles: dict[int | None, list[Tile]] = {}
+        self.tiles: dict[tuple[int | None, bool], list[Tile]] = {}
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
-        if window not in self.tiles:
-            self.tiles[window] = [self._tile(rows, window) for rows in self._spans()]
-        return _Attend.apply(q, k, v, self.tiles[window], TileKernel(self.backend, scale, cap))
+    def __call__(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
+        kind = window, isinstance(window, Chunks)
+        if kind not in self.tiles:
+            self.tiles[kind] = [self._tile(rows, window) for rows in self._spans()]
+        return _Attend.apply(q, k, v, self.tiles[kind], TileKernel(self.backend, scale, cap, sinks))
 
     def _spans(self) -> list[slice]:
         """Tiles end where a branch does, unless that leaves them very short."""
@@ -57,7 +71,9 @@ class TiledAttention:
             keys, is_seen_by_all = keys[is_near], np.zeros(is_near.sum(), bool)
         masked, queries = keys[is_seen_by_all.sum() :], np.arange(rows.start, rows.stop)[:, None]
         sees = (masked <= queries) & (queries < ends[masked])
-        if window:
+        if isinstance(window, Chunks):
+            sees &= positions[queries] // window == positions[masked] // window
+        elif window:
             sees &= positions[queries] - positions[masked] < window
         bias = self.backend.upload(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None])
         is_run = keys[-1] - keys[0] + 1 == len(keys)
@@ -70,7 +86,8 @@ class TileKernel:
     The query heads that share a key head are folded into the rows: q is [key heads, rows x group, width].
     """
 
-    def __init__(self, backend: Backend, scale: float, cap: float | None):
+    def __init__(self, backend: Backend, scale: float, cap: float | None, sinks: Tensor | None):
+        self.sinks = sinks  # a score for each query head, that takes its share of the weight and adds no value
         self.backend, self.product, self.scale, self.cap = backend, backend.batched_product, scale, cap
 
     def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -79,7 +96,11 @@ class TileKernel:
             bend = scores.div_(self.cap).tanh_().square().neg_().add_(1)
             scores.mul_(self.cap)
         scores.unflatten(1, (len(bias), -1))[..., k.shape[1] - bias.shape[-1] :].add_(bias)
-        return torch.softmax(scores, -1, out=scores), bend
+        if self.sinks is None:
+            return torch.softmax(scores, -1, out=scores), bend
+        sinks = self.sinks.float().view(len(q), 1, -1).expand(-1, len(bias), -1).reshape(len(q), -1, 1)
+        share = torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks)
+        return torch.softmax(scores, -1, out=scores).mul_(share), bend
 
     def forward(self, q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
         return self.product(self._weights(q, k, bias)[0], v)

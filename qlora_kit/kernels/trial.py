@@ -3,12 +3,14 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qlora_kit.backend import is_out_of_memory
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
+from qlora_kit.packing import Example, Pack, build_pack, padded
 
 # Of one kernel's relative error: several roundings of its number format, and far less than any fault makes.
 TOLERANCE = {torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
@@ -31,6 +33,20 @@ def falling_back(name: str, report: Callable[[str], None] | None = None) -> Iter
             report(f"{name}: {reason}")
         else:
             say(f"Going on without {name}: {reason}.")
+
+
+def branching_pack() -> Pack:
+    """With several of a kernel's blocks, a shared prefix, a second tree and padding."""
+    sequences = [[1] * 200, [1] * 150 + [2] * 40, [3] * 9]
+    pack = build_pack([Example(np.array(ids, np.int32), np.arange(len(ids)) > 0) for ids in sequences])
+    return padded(pack, 256, len(pack.rows))
+
+
+@contextmanager
+def outside_autograd() -> Iterator[None]:
+    """Whatever the caller does with the tensors that autograd keeps, such as recomputing them, is not for a trial's."""
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach):
+        yield
 
 
 def random_tensors(shapes: Sequence[Sequence[int]], dtype: torch.dtype, device: torch.device) -> list[Tensor]:

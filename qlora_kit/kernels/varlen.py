@@ -25,14 +25,8 @@ from qlora_kit.packing import Pack, Size
 
 def run_arrays(pack: Pack, size: Size) -> dict[str, np.ndarray]:
     """The runs, in arrays whose shapes depend only on `size`, which is at least the pack's own."""
-    real = len(pack) - pack.padding
-    starts = np.flatnonzero(np.diff(pack.positions[:real], prepend=real) != 1)
-    keys, path = [], np.empty(0, np.int64)
-    for start, end in zip(starts, [*starts[1:], real], strict=True):
-        path = np.concatenate([path[: pack.positions[start]], np.arange(start, end)])
-        keys.append(path)
-    keys.append(np.arange(real, len(pack)))  # the padding is one more run, whose results count for nothing
-    query_ends = [*starts[1:], real, len(pack)]
+    keys = [*pack.routes, np.arange(len(pack) - pack.padding, len(pack))]  # the padding's results count for nothing
+    query_ends = [*(route[-1] + 1 for route in pack.routes), len(pack)]
     key_ends = np.cumsum([len(run) for run in keys])
     arrays = {
         name: np.pad([0, *ends], (0, size.examples + 1 - len(keys)), "edge").astype(np.int32)  # spare runs are empty
@@ -156,10 +150,22 @@ class MemoryEfficient:
 class VarlenAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: VarlenKernel, runs: Runs, scale: float, window: int | None
+        ctx: Any,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        kernel: VarlenKernel,
+        runs: Runs,
+        scale: float,
+        window: int | None,
+        sinks: Tensor | None,
     ) -> Tensor:
         ctx.kernel, ctx.runs, ctx.settings = kernel, runs, (scale, window)
         kept = kernel.forward(q, runs.gather(k), runs.gather(v), runs, scale, window)
+        if sinks is not None:  # A sink is one more key, whose value is zero. The backward pass needs only these two.
+            y, logsumexp = kept[:2]
+            kept[0] = y.mul_(torch.sigmoid(logsumexp - sinks[:, None]).T[..., None])
+            kept[1] = torch.logaddexp(logsumexp, sinks[:, None].float())
         ctx.save_for_backward(q, k, v, *kept)
         return kept[0]
 
@@ -167,4 +173,4 @@ class VarlenAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         (q, k, v, *kept), runs = ctx.saved_tensors, ctx.runs
         dq, dk, dv = ctx.kernel.backward(dy, [q, runs.gather(k), runs.gather(v)], kept, runs, *ctx.settings)
-        return dq, runs.scatter(dk, len(k)), runs.scatter(dv, len(v)), None, None, None, None
+        return dq, runs.scatter(dk, len(k)), runs.scatter(dv, len(v)), None, None, None, None, None

@@ -11,9 +11,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from qlora_kit import atomic
+from qlora_kit.adapters.renaming import own_name
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
 from qlora_kit.runs.provenance import FORMAT, check_format, is_as_written
+from qlora_kit.weights.base import Base
 
 STATE, TENSORS = "state.json", "tensors.safetensors"
 
@@ -71,7 +73,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
     return Checkpoint(Progress(**state["progress"]), tensors, state["layout"], checksum)
 
 
-def load_checkpoint(folder: Path, layout: list[str]) -> Checkpoint | None:
+def load_checkpoint(folder: Path, layout: list[str], base: Base) -> Checkpoint | None:
     """The newest that is whole. Damaged ones are set aside, never deleted."""
     damaged = []
     for path in checkpoints(folder):
@@ -80,7 +82,7 @@ def load_checkpoint(folder: Path, layout: list[str]) -> Checkpoint | None:
         except Damaged as error:
             damaged.append((path, error))
             continue
-        if saved.layout != layout:
+        if [own_name(base, name) for name in saved.layout] != layout:
             raise UserError(f"{path} holds other adapters than the model has now. Has a library renamed its layers?")
         for other, reason in damaged:
             aside = other.rename(other.with_name(f"damaged-{other.name}-{other.stat().st_mtime_ns}"))

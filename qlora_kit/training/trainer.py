@@ -88,6 +88,8 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
 def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack: ExitStack) -> tuple[PeftModel, Loop]:
     """The model with its adapter, and the loop that trains it. `stack` undoes what a borrowed model would keep."""
     base, config = setup.base, setup.config
+    if lender:
+        base.has_lookups_on_host = lender.base.has_lookups_on_host
     budget = TrainingBudget(setup.workload(), ranks.count, weights_loaded=lender is not None)
     budget.check(expected_planner(budget))
     stack.enter_context(budget.enforced())
@@ -111,7 +113,9 @@ def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack:
 def _resume(loop: Loop, directory: RunDirectory) -> None:
     ranks, planner = loop.engine.ranks, loop.engine.planner
     is_reader = ranks.is_main and directory.info
-    if saved := ranks.from_main(load_checkpoint(directory.checkpoints, loop.optimizer.layout) if is_reader else None):
+    if saved := ranks.from_main(
+        load_checkpoint(directory.checkpoints, loop.optimizer.layout, loop.setup.base) if is_reader else None
+    ):
         loop.progress, loop.best = saved.progress, saved.tensors.get("best")
         loop.optimizer.restore(saved.tensors)
         if abs(loop.progress.budget - planner.room) < 0.03 * planner.room:  # the same memory, measured again

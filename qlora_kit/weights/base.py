@@ -5,7 +5,7 @@ from functools import cached_property
 import torch
 import xxhash
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
@@ -18,13 +18,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 from qlora_kit.weights.formats import Bnb4bit, bits_of_4bit, find_format
 from qlora_kit.weights.reader import WeightReader
-
-
-def decoder_layers(model: nn.Module) -> tuple[str, nn.ModuleList]:
-    """The model's stack of layers, and its name."""
-    stacks = [module for module in model.get_decoder().modules() if isinstance(module, nn.ModuleList)]
-    layers = max(stacks, key=lambda stack: sum(parameter.numel() for parameter in stack.parameters()))
-    return next(name for name, module in model.named_modules() if module is layers), layers
+from qlora_kit.weights.structure import auto_class_of, build_skeleton, decoder_of, towers_of
 
 
 class Base:
@@ -52,14 +46,12 @@ class Base:
 
         for name in ("quantization_config", "compression_config"):
             vars(config).pop(name, None)
-        self.auto_class = AutoModelForCausalLM
-        try:
-            with torch.device("meta"):
-                self.skeleton = self.auto_class.from_config(config, trust_remote_code=repo.trust_remote_code)
-        except ValueError:
-            raise UserError(f"'{repo.name}' is a {config.model_type} model, not a causal language model.") from None
+        self.auto_class = auto_class_of(config)
+        self.skeleton = build_skeleton(repo, config, self.auto_class)
+        self.towers = towers_of(self.skeleton)
+        self.has_lookups_on_host = False  # the memory plan may decide otherwise, before the weights load
         self.text_config = self.skeleton.config.get_text_config()
-        self.context: int = getattr(self.text_config, "max_position_embeddings", None) or 8192
+        self.context: int = max(0, getattr(self.text_config, "max_position_embeddings", None) or 0) or 8192
 
     @property
     def is_tied(self) -> bool:
@@ -85,6 +77,24 @@ class Base:
         """By which a folder is known to be a copy of a hub model."""
         return self._with_config(self.reader.sample())
 
+    def is_text(self, name: str) -> bool:
+        """Whether a module or a tensor is outside the vision and audio towers, which are never loaded."""
+        return not f"{name}.".startswith(tuple(f"{tower}." for tower in self.towers))
+
+    @cached_property
+    def lookups(self) -> dict[str, nn.Embedding]:
+        """Tables beside the embeddings that have a row for each token, such as Gemma 4's for each layer."""
+        embedding = self.skeleton.get_input_embeddings()
+        inside = decoder_of(self.skeleton).named_modules(prefix=self.name_of(decoder_of(self.skeleton)))
+        tables = {name: module for name, module in inside if isinstance(module, nn.Embedding) and self.is_text(name)}
+        return {
+            n: t
+            for n, t in tables.items()
+            if t is not embedding
+            and 2 * t.num_embeddings > embedding.num_embeddings
+            and t.embedding_dim >= embedding.embedding_dim
+        }
+
     def name_of(self, module: nn.Module) -> str:
         return next(name for name, other in self.skeleton.named_modules() if other is module)
 
@@ -106,16 +116,18 @@ class Base:
         return {
             name: module
             for name, module in self.skeleton.named_modules()
-            if type(module) in (nn.Linear, Conv1D) and should_convert_module(name, skipped)
+            if type(module) in (nn.Linear, Conv1D) and should_convert_module(name, skipped) and self.is_text(name)
         }
 
     @cached_property
     def weight_count(self) -> int:
-        return sum(parameter.numel() for parameter in self.skeleton.parameters())
+        return sum(parameter.numel() for name, parameter in self.skeleton.named_parameters() if self.is_text(name))
 
     @cached_property
     def has_experts(self) -> bool:
-        return any(".experts." in name and p.dim() == 3 for name, p in self.skeleton.named_parameters())
+        return any(
+            ".experts." in name and p.dim() == 3 and self.is_text(name) for name, p in self.skeleton.named_parameters()
+        )
 
     def planned_bytes(self) -> tuple[int, int]:
         """What loading will take: for the quantized weights, and for those that stay in the compute dtype."""
@@ -124,6 +136,8 @@ class Base:
             if bits := self._bits(name):
                 quantized += module.weight.numel() * bits / 8
                 plain -= module.weight.numel()
+        if self.has_lookups_on_host:
+            plain -= sum(table.weight.numel() for table in self.lookups.values())
         return int(quantized), plain * self.dtype.itemsize
 
     def _bits(self, layer: str) -> float | None:
@@ -134,16 +148,21 @@ class Base:
     @cached_property
     def keys(self) -> dict[str, str]:
         """Each parameter's name in the checkpoint. Those that transformers makes from other tensors have none."""
+        return {name: key for key, (name, is_converted) in self.destinations.items() if not is_converted}
+
+    @cached_property
+    def destinations(self) -> dict[str, tuple[str, bool]]:
+        """For each tensor of the checkpoint that the model uses: its parameter, and whether it is converted for it."""
         transforms, parameters = get_model_conversion_mapping(self.skeleton), self.skeleton.state_dict()
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
-        keys = {}
+        destinations = {}
         for key in self.reader.names:
             name, conversion = rename_source_key(
                 key, renamings, converters, self.skeleton.base_model_prefix, parameters
             )
             if name not in parameters and key in parameters:  # it was saved under its new name already
                 name, conversion = key, None
-            if name in parameters and not conversion:
-                keys[name] = key
-        return keys
+            if name in parameters:
+                destinations[key] = name, bool(conversion)
+        return destinations

@@ -1,5 +1,6 @@
 """The formats that a checkpoint's weights come in. The libraries decode them; this file says which one to call."""
 
+import math
 from typing import Any
 
 import torch
@@ -100,21 +101,26 @@ class CompressedTensors(Format):
         return scheme.weights.num_bits + (scale_bits / scheme.weights.group_size if scheme.weights.group_size else 0)
 
 
-class BlockFP8(Format):
-    """Qwen's and DeepSeek's `quant_method: fp8`: what compressed-tensors calls block FP8, under other names."""
+class PlainFP8(Format):
+    """`quant_method: fp8`, with a scale for each block as Qwen and DeepSeek have it, or for each tensor as Mistral."""
 
     name = "FP8"
     companions = ("weight_scale_inv",)
 
     def __init__(self, settings: dict[str, Any]):
-        if not settings.get("weight_block_size") or settings.get("scale_fmt", "float") not in ("float", "ue8m0"):
-            raise _unreadable("fp8 without block scales")
-        self.block = list(settings["weight_block_size"])
+        if settings.get("scale_fmt", "float") not in ("float", "ue8m0", None):
+            raise _unreadable(f"fp8 with scales in {settings['scale_fmt']}")
+        self.block = list(settings.get("weight_block_size") or ())
 
     def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
         from compressed_tensors.quantization import QuantizationArgs, dequantize
 
-        args = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=self.block)
+        if tensors["weight_scale_inv"].numel() == 1:
+            args = QuantizationArgs(num_bits=8, type="float", strategy="tensor")
+        elif self.block:
+            args = QuantizationArgs(num_bits=8, type="float", strategy="block", block_structure=self.block)
+        else:
+            raise UserError(f"'{layer}' has several scales, but the checkpoint's config gives no weight_block_size.")
 
         def decode(stored: Tensors) -> torch.Tensor:
             return dequantize(stored["weight"], stored["weight_scale_inv"].float(), args=args)
@@ -122,7 +128,7 @@ class BlockFP8(Format):
         return Encoded(_moved(tensors, device), decode)
 
     def bits(self, layer: str) -> float:
-        return 8 + 32 / (self.block[0] * self.block[1])
+        return 8 + (32 / math.prod(self.block) if self.block else 0)
 
 
 def _moved(tensors: Tensors, device: torch.device) -> Tensors:
@@ -143,12 +149,12 @@ def find_format(config: dict[str, Any]) -> Format:
     if method == "compressed-tensors":
         return CompressedTensors(settings)
     if method == "fp8":
-        return BlockFP8(settings)
+        return PlainFP8(settings)
     raise _unreadable(f"'{method}'")
 
 
 def _unreadable(name: str) -> UserError:
     return UserError(
         f"The model's weights are quantized as {name}, which qlora-kit can't read. Use its 16-bit original, or a "
-        "checkpoint in bitsandbytes 4-bit, block FP8, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
+        "checkpoint in bitsandbytes 4-bit, FP8, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
     )

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from transformers import AutoModelForCausalLM, CompressedTensorsConfig, GenerationConfig
+from transformers import CompressedTensorsConfig, GenerationConfig
 from transformers.pytorch_utils import Conv1D
 
 from qlora_kit.console import progress
@@ -17,6 +17,7 @@ from qlora_kit.weights.quantized import FourBit, QuantizedWeight
 from qlora_kit.weights.reader import WeightReader
 from qlora_kit.weights.rounding import quantize
 from qlora_kit.weights.sharding import Sharded
+from qlora_kit.weights.structure import blank_towers
 from qlora_kit.weights.warmup import NoWarmup
 
 LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
@@ -34,13 +35,14 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
     if fp8_kernels:
         if isinstance(base.format, CompressedTensors):
             options["quantization_config"] = CompressedTensorsConfig(use_optimized_inference=True)
-        model, report = base.repo.load(AutoModelForCausalLM, **options)
-    elif base.quantization.type == "dequantize" and base.format.has_dequantize_mode:
+        model, report = base.repo.load(base.auto_class, **options)
+    elif base.quantization.type == "dequantize" and base.format.has_dequantize_mode and not base.towers:
         model, report = _dequantized_by_transformers(base, options)
     else:
         model, report = _streamed(base, options, sharded)
     for kind, problem in (("missing", "lacks"), ("unexpected", "has tensors that its model doesn't use, such as")):
-        if names := sorted(name for name in report[f"{kind}_keys"] if not name.endswith(LEGACY_BUFFERS)):
+        names = sorted(name for name in report[f"{kind}_keys"] if not name.endswith(LEGACY_BUFFERS))
+        if names := list(filter(base.is_text, names)):
             raise UserError(f"The checkpoint '{base.repo.name}' {problem} {names[0]} ({len(names)} in all).")
     model.generation_config = GenerationConfig()  # no repetition penalty or sampling that the user didn't ask for
     model.name_or_path = model.config.name_or_path = base.repo.name
@@ -52,7 +54,7 @@ def _dequantized_by_transformers(base: Base, options: dict[str, Any]) -> tuple[n
 
     mode = CompressedTensorsConfig(dequantize=True)
     # It decodes in the checkpoint's own number format, as `none` does.
-    model, report = base.repo.load(AutoModelForCausalLM, quantization_config=mode, **options | {"dtype": "auto"})
+    model, report = base.repo.load(base.auto_class, quantization_config=mode, **options | {"dtype": "auto"})
     for module in model.modules():  # some releases leave the layers rounding their inputs
         if hasattr(module, "quantization_scheme"):
             QuantizationMetadata.clear_quantization(module)
@@ -72,21 +74,30 @@ class _OnDemand:
 
 
 def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Module, dict[str, Any]]:
-    """transformers builds the model around blanks that take no memory; each is then replaced by a quantized layer."""
+    """transformers builds the model around blanks that take no memory; each is then replaced by a quantized layer.
+
+    The towers stay blank.
+    """
     layers, device = _quantized_layers(base), base.backend.device
     tensors: dict[str, Any] = {key: _OnDemand(base.reader, key) for key in base.reader.names}
     blank = torch.full((), torch.nan, dtype=base.dtype, device=device)
-    for name, key in layers.items():
-        if key:
-            tensors[key] = blank.expand(base.linears[name].weight.shape)
+    wanted = base.skeleton.state_dict()
+    on_host = list(base.lookups) if base.has_lookups_on_host else []
+    replaced = {f"{name}.weight" for name in (*layers, *on_host)}
+    for key, (name, is_converted) in base.destinations.items():
+        if not is_converted and (name in replaced or not base.is_text(name)) and wanted[name].is_floating_point():
+            tensors[key] = blank.expand(wanted[name].shape)
     options = options | {"config": deepcopy(base.skeleton.config), "quantization_config": NoWarmup()}
     model, report = type(base.skeleton).from_pretrained(
         None, state_dict=tensors, ignore_mismatched_sizes=True, **options
     )
-    wanted = base.skeleton.state_dict()  # with a quantizer, some releases take any shape
+    # With a quantizer, some releases take any shape.
     misfits = [name for name, tensor in model.state_dict().items() if tensor.shape != wanted.get(name, tensor).shape]
     if misfits or report["mismatched_keys"]:
         raise UserError(f"The tensors of '{base.repo.name}' don't have the shapes that its config gives.")
+    blank_towers(model, base.towers, blank)  # any that had to be converted or cast
+    for name in on_host:
+        _keep_on_host(model.get_submodule(name), base.reader.dense(base.keys[f"{name}.weight"]).to(base.dtype), base)
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),)) if sharded else None
     for name in progress("Loading", "layers", layers):
         plain = model.get_submodule(name)
@@ -96,6 +107,14 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
         model.set_submodule(name, weight.in_place_of(plain))
         model.is_loaded_in_4bit = isinstance(weight, FourBit)  # PEFT reads this
     return model, report
+
+
+def _keep_on_host(table: nn.Embedding, weight: Tensor, base: Base) -> None:
+    """Only the rows that are looked up go to the device."""
+    table.weight = nn.Parameter(weight, False)
+    table.cpu()
+    table.register_forward_pre_hook(lambda _, inputs: tuple(ids.cpu() for ids in inputs))
+    table.register_forward_hook(lambda _, inputs, rows: base.backend.upload(rows))
 
 
 def _quantized_layers(base: Base) -> dict[str, str | None]:

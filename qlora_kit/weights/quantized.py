@@ -118,5 +118,6 @@ def frozen_projection(layer: nn.Module) -> Projection:
 def stored_size(model: nn.Module) -> tuple[int, int]:
     """The bytes that the frozen weights really take: the quantized ones, and all the others."""
     quantized = sum(weight.nbytes for weight in map(quantized_weight, model.modules()) if weight)
-    plain = sum(p.nbytes for p in model.parameters() if not (p.requires_grad or isinstance(p, Params4bit)))
+    frozen = [p for p in model.parameters() if not (p.requires_grad or isinstance(p, Params4bit))]
+    plain = sum(p.nbytes for p in frozen if p.numel() == 1 or any(p.stride()))  # a tower's blanks take nothing
     return quantized, plain

@@ -17,6 +17,7 @@ from qlora_kit.weights.base import Base
 
 STEPS_SAMPLED = 200
 SHARE_OF_FREE = 0.95
+SHARE_OF_WEIGHTS = 0.4  # of the memory, past which the rest is taken to be short
 SHARE_OF_CONSTANTS = 0.03  # of 4-bit weights. Sharding leaves them whole in every process.
 COMPILE_FROM = 8e15  # tokens x weights: a million tokens through an 8B model
 SMALLEST_MODEL = 2e9  # weights. A smaller model's pass is no faster, since launches bound it.
@@ -38,6 +39,12 @@ class Budget:
     def can_spare(self, count: int) -> bool:
         """So many bytes, for what only saves time."""
         return 2 * count < self.backend.free_memory()
+
+    def place_lookups(self, base: Base, room: float) -> None:
+        """Before the weights load. On the host, such tables cost a wait and a copy in each pass."""
+        base.has_lookups_on_host = False
+        is_short = sum(base.planned_bytes()) > SHARE_OF_WEIGHTS * room
+        base.has_lookups_on_host = bool(base.lookups) and self.backend.has_own_memory and is_short
 
     def can_load(self, count: int) -> bool:
         """A model of so many bytes, with what transformers needs to convert and run it."""
@@ -81,6 +88,8 @@ class TrainingBudget(Budget):
         held = self.backend.used_memory()
         neighbours = 1 if self.backend.has_own_memory else processes
         self.limit = int(settings.memory_limit or held + SHARE_OF_FREE * self.backend.free_memory() / neighbours)
+        if not weights_loaded:
+            self.place_lookups(base, self.limit)
         quantized, plain = base.planned_bytes()
         if weights_loaded:
             held -= quantized + plain

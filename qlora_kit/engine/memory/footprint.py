@@ -6,23 +6,35 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+import torch
 
 from qlora_kit.backend import Backend
 from qlora_kit.engine.anatomy import Anatomy
 from qlora_kit.engine.memory.measuring import LayerCost, layer_costs
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels.attention import Heads, fused_kernels
+from qlora_kit.kernels.chunks import CHUNK
 from qlora_kit.kernels.head import chunk_rows
+from qlora_kit.kernels.mixers import States
 from qlora_kit.kernels.varlen import Flash
 from qlora_kit.packing import Size
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import decoder_layers
 
 FLOAT = 4  # bytes
 BLOCK = 128  # rows, to which the fused attention kernels round each example's scratch space
+WORKSPACE_BLOCKS = 30  # float32 tensors of a block's size, in the recurrence's backward pass
+
+
+def _logit_bytes(base: Base) -> int:
+    """With its float32 copy and its slope, unless those are made a few rows at a time."""
+    itemsize = base.dtype.itemsize
+    is_copied_whole = not base.backend.cache_elements and itemsize < FLOAT
+    return itemsize + FLOAT + itemsize if is_copied_whole else itemsize
 
 
 class Scratch(NamedTuple):
-    """What an attention kernel needs in its backward pass, in bytes."""
+    """What an attention kernel, or a recurrence, needs in its backward pass, in bytes."""
 
     row: int = 0  # for each row
     token: int = 0  # for each token, as if nothing were shared
@@ -47,6 +59,15 @@ class Scratch(NamedTuple):
         row_sums = 3 * FLOAT * queries  # the output, its gradient and their product
         return Scratch(row_sums, gathered + 2 * for_each_query_head, BLOCK * query_sums, padded_token=query_sums)
 
+    @staticmethod
+    def of_recurrence(states: States) -> "Scratch":
+        state = states.heads * states.key_width * states.width
+        if not states.may_use_fla:
+            return Scratch(example=2 * FLOAT * state)  # the gradients of one level's states, and of the next one's
+        # For each head: q, k, v, two products of each, and all their gradients; each chunk's state and triangle, twice.
+        elements = states.heads * (6 * states.key_width + 6 * states.width + 2 * CHUNK) + 2 * state // CHUNK
+        return Scratch(token=states.dtype.itemsize * elements, example=2 * states.dtype.itemsize * state)
+
     def bytes(self, size: Size) -> np.ndarray:
         by_example = size.examples * (self.example + size.longest * self.padded_token)
         return size.rows * self.row + size.tokens * self.token + by_example + size.longest * self.key
@@ -65,15 +86,22 @@ class Footprint:
     lean_chunk_rows: int
     logits: int  # in a chunk of the head
     all_logits: int  # on the stock path, which has them for every row at once
-    fixed: int  # the largest weight that is decompressed
+    fixed: int  # the largest weight that is decompressed, or a recurrence's workspace
+    share_in_chunks: float = 0  # of what the layers keep
 
     @staticmethod
     def of_packed_path(base: Base, anatomy: Anatomy) -> "Footprint":
-        itemsize = base.dtype.itemsize
-        is_copied_whole = not base.backend.cache_elements and itemsize < FLOAT
-        logit = itemsize + FLOAT + itemsize if is_copied_whole else itemsize  # with its float32 copy and its slope
-        scratch = Scratch(*np.max([Scratch(), *map(Scratch.of, anatomy.heads)], axis=0).tolist())
-        return Footprint._of(base, anatomy, scratch, logit, 0)
+        scratch = Scratch(
+            *np.max(
+                [Scratch(), *map(Scratch.of, anatomy.heads), *map(Scratch.of_recurrence, anatomy.states.values())],
+                axis=0,
+            ).tolist()
+        )
+        return Footprint._of(base, anatomy, scratch, _logit_bytes(base), 0)._with_chunks(base, anatomy)
+
+    @staticmethod
+    def of_padded_path(base: Base) -> "Footprint":
+        return Footprint._of(base, None, Scratch(), _logit_bytes(base), 0)
 
     @staticmethod
     def of_stock_path(base: Base) -> "Footprint":
@@ -83,7 +111,7 @@ class Footprint:
 
     @staticmethod
     def _of(base: Base, anatomy: Anatomy | None, scratch: Scratch, logit: int, whole_logit: int) -> "Footprint":
-        (layers, arguments), itemsize = layer_costs(base, anatomy), base.dtype.itemsize
+        (layers, arguments), itemsize = layer_costs(base, anatomy, is_peft=bool(whole_logit)), base.dtype.itemsize
         vocabulary, width = base.skeleton.get_output_embeddings().weight.shape
         largest = max(module.weight.numel() for module in base.linears.values())
         is_decoded = base.format.companions and not base.to_4bit  # by a library that makes two float32 copies
@@ -93,12 +121,38 @@ class Footprint:
             scratch=scratch,
             hidden=itemsize * width,
             arguments=arguments,
-            chunk_rows=chunk_rows(vocabulary, base.backend, lean=not anatomy),
+            chunk_rows=chunk_rows(vocabulary, base.backend, lean=bool(whole_logit)),
             lean_chunk_rows=chunk_rows(vocabulary, base.backend, lean=True),
             logits=vocabulary * logit,
             all_logits=vocabulary * whole_logit,
             fixed=largest * (itemsize + 2 * FLOAT if is_decoded else itemsize),
         )
+
+    def _with_chunks(self, base: Base, anatomy: Anatomy) -> "Footprint":
+        """Our recurrence keeps a state for each chunk, and for the delta rule its errors and a triangle."""
+        layers, stack, total = list(self.layers), decoder_layers(base.skeleton)[0], 0
+        for name, states in anatomy.states.items():
+            elements = states.key_width * states.width // CHUNK + (states.width + CHUNK) * states.is_delta_rule
+            kept = 0 if states.may_use_fla else states.heads * elements * (2 if base.dtype == torch.bfloat16 else FLOAT)
+            index, total = int(name.removeprefix(f"{stack}.").partition(".")[0]), total + kept
+            layer = layers[index]
+            layers[index] = replace(
+                layer, kept=layer.kept + kept, peak=layer.peak + kept, peak_without_mlp=layer.peak_without_mlp + kept
+            )
+        workspace = WORKSPACE_BLOCKS * FLOAT * self.backend.block_elements if total else 0
+        share = total / max(1, sum(layer.kept for layer in layers))
+        return replace(self, layers=tuple(layers), fixed=max(self.fixed, workspace), share_in_chunks=share)
+
+    def with_padding(self, size: Size) -> Size:
+        """A size with so many more rows as take the memory of a pack's padded routes and chunks."""
+        share_on_routes = sum(layer.on_routes for layer in self.layers) / max(1, self._kept[0])
+        if not (share_on_routes or self.share_in_chunks):
+            return size
+        padding = share_on_routes * np.maximum(0, size.examples * size.longest - size.rows)
+        padding = padding + self.share_in_chunks * CHUNK * (
+            size.examples - 1
+        )  # half where it forks, and half at its end
+        return size._replace(rows=size.rows + np.asarray(padding).astype(int))
 
     def without_gradients(self) -> "Footprint":
         """One layer's tensors are freed before the next one runs."""

@@ -1,6 +1,8 @@
 """What each layer takes in memory, found by counting the tensors of its own code in a sketch of the model."""
 
+from collections.abc import Mapping
 from contextlib import nullcontext
+from copy import copy
 from dataclasses import dataclass
 from typing import Any
 from weakref import finalize
@@ -11,10 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from qlora_kit.engine.anatomy import Anatomy
 from qlora_kit.engine.shortcuts import Shared
-from qlora_kit.engine.sketch import Call, Keeping, Manner, Sketch
+from qlora_kit.engine.sketch import Call, Keeping, Manner, Sketch, single_run
 from qlora_kit.engine.standins import stand_in, swapped
 from qlora_kit.engine.wiring import Wiring
-from qlora_kit.weights.base import Base, decoder_layers
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import decoder_layers
 
 ROWS = 64
 
@@ -27,6 +30,7 @@ class LayerCost:
     peak: int  # in either pass
     peak_without_mlp: int  # which can run in slices
     in_attention: int  # during attention's backward pass, but for that kernel's own scratch space
+    on_routes: int = 0  # the part of `kept` that is for each token of a padded batch, and not for each row
 
 
 class LiveBytes(TorchDispatchMode):
@@ -60,24 +64,26 @@ def _storages(value: Any) -> list[torch.UntypedStorage]:
     return [value.untyped_storage()] if isinstance(value, Tensor) else []
 
 
-def layer_costs(base: Base, anatomy: Anatomy | None) -> tuple[list[LayerCost], int]:
-    """Of the packed path with that anatomy, or else of the stock path. With them, what the layers' arguments take."""
+def layer_costs(base: Base, anatomy: Anatomy | None, is_peft: bool = False) -> tuple[list[LayerCost], int]:
+    """Of the packed path with that anatomy, or else of the model's own layers; and what their arguments take."""
     try:
-        return _Meter(base, anatomy).measure()
+        return _Meter(base, anatomy, is_peft).measure()
     except Exception:  # an unknown model may raise anything
         return _guessed_costs(base), 0
 
 
 class _Meter:
-    def __init__(self, base: Base, anatomy: Anatomy | None):
-        self.sketch, self.anatomy = Sketch(base, Manner(base.dtype, is_peft=not anatomy)), anatomy
+    def __init__(self, base: Base, anatomy: Anatomy | None, is_peft: bool):
+        self.sketch, self.anatomy = Sketch(base, Manner(base.dtype, is_peft=is_peft)), anatomy
         self.live, self.in_attention = LiveBytes(), 0
 
     def measure(self) -> tuple[list[LayerCost], int]:
         model, (stack, layers) = self.sketch.model, decoder_layers(self.sketch.model)
         kinds = [str(layer) for layer in layers]  # that lists the modules and their shapes
         first_of_kind = {kind: f"{stack}.{kinds.index(kind)}" for kind in kinds}
-        with Wiring(model, self.anatomy).installed(Shared(self._attend)) if self.anatomy else nullcontext():
+        forest = single_run(ROWS)
+        forest.recur = self._recur  # type: ignore[method-assign]
+        with Wiring(model, self.anatomy).installed(Shared(self._attend, forest)) if self.anatomy else nullcontext():
             calls = self.sketch.trace(first_of_kind.values(), list(range(ROWS)))
             costs = {kind: self._cost(name, calls[name]) for kind, name in first_of_kind.items()}
         given = {id(s): s.nbytes() for s in _storages([calls[f"{stack}.0"].arguments, calls[f"{stack}.0"].options])}
@@ -90,26 +96,45 @@ class _Meter:
             self._run(model.get_submodule(name), call)
         peak_without_mlp = self.live.peak
         kept = self._run(model.get_submodule(name), call)
-        return LayerCost(*(count // ROWS for count in (kept, self.live.peak, peak_without_mlp, self.in_attention)))
+        is_routed = not self.anatomy or any(
+            m.startswith(f"{name}.") and m not in self.anatomy.shortcuts for m in self.anatomy.mixers
+        )
+        counts = kept, self.live.peak, peak_without_mlp, self.in_attention, kept if is_routed else 0
+        return LayerCost(*(count // ROWS for count in counts))
 
     def _run(self, layer: nn.Module, call: Call) -> int:
         """Forward and backward. Returns the bytes that are kept in between."""
         x, *others = call.arguments
+        # A layer may leave its keys in a mapping for later ones.
+        options = {name: copy(value) if isinstance(value, Mapping) else value for name, value in call.options.items()}
         self.live, self.in_attention = LiveBytes(), 0
         with torch.enable_grad(), self.live:
-            result = layer(x.detach().requires_grad_(), *others, **call.options)
+            result = layer(x.detach().requires_grad_(), *others, **options)
             y = result if isinstance(result, Tensor) else result[0]
             kept, total = self.live.now, (2 * y).sum()  # so that the gradient that comes in is a whole tensor
             del result, y
             total.backward()
         return kept
 
-    def _attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None, cap: float | None) -> Tensor:
+    def _attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None,
+        cap: float | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         def note() -> None:
             self.in_attention = self.live.now
 
         y = q.new_zeros(*q.shape[:2], v.shape[2])
         return Keeping.apply(y, note, q, k, v, y)
+
+    def _recur(self, q: Tensor, k: Tensor, v: Tensor, g: Tensor, beta: Tensor | None = None) -> Tensor:
+        """What it keeps for each chunk is counted apart, by `Footprint`."""
+        return Keeping.apply(v.new_zeros(v.shape), None, q, k, v, g, *[beta] * (beta is not None))
 
 
 def _sliced_mlp(x: Tensor) -> Tensor:
@@ -122,5 +147,5 @@ def _guessed_costs(base: Base) -> list[LayerCost]:
     costs = []
     for layer in decoder_layers(base.skeleton)[1]:
         kept = 2 * 4 * sum(sum(parameter.shape[-2:]) for parameter in layer.parameters() if parameter.dim() > 1)
-        costs.append(LayerCost(kept, 2 * kept, 2 * kept, 0))
+        costs.append(LayerCost(kept, 2 * kept, 2 * kept, 0, kept))
     return costs

@@ -11,6 +11,7 @@ from qlora_kit.packing import Group, Pack, Size, build_pack, examples_in, split
 
 # What a pass takes longer with every layer recomputed, and when lean.
 RECOMPUTING_ALL, LEAN = 1.4, 1.8
+PADDING = 0.3  # of a row's time, since it takes no part in the linear layers
 
 
 class Planner:
@@ -45,10 +46,10 @@ class Planner:
 
     def recomputation(self, size: Size) -> Recomputation:
         """The least under which a pack fits, or else the most there is."""
-        return self._at_level(int(self._level(size)), size.rows)
+        return self._at_level(int(self._level(self.footprint.with_padding(size))), size.rows)
 
     def needs(self, size: Size) -> int:
-        return self.footprint.bytes(size, self.recomputation(size))
+        return int(self.footprint.bytes(self.footprint.with_padding(size), self.recomputation(size)))
 
     def _level(self, size: Size) -> np.ndarray:
         """Many examples in few rows can need more for attention than one example of so many rows."""
@@ -62,8 +63,10 @@ class Planner:
         return Recomputation(self.layers, slices=-(-rows // self.backend.slice_rows))
 
     def _cost(self, size: Size) -> np.ndarray:
-        overhead = self.backend.overhead_rows * (1 + (size.rows / self.backend.ample_rows) ** 2)
-        return (size.rows + overhead) * self._slowdown[self._level(size)]
+        padded = self.footprint.with_padding(size)
+        rows = size.rows + PADDING * (padded.rows - size.rows)
+        overhead = self.backend.overhead_rows * (1 + (rows / self.backend.ample_rows) ** 2)
+        return (rows + overhead) * self._slowdown[self._level(padded)]
 
     def packs(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Pack]]:
         """Each with the indices of its groups."""

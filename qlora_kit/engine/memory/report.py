@@ -48,9 +48,10 @@ class MemoryReport:
 def expected_planner(budget: TrainingBudget) -> Planner:
     """Only the probe knows the path for sure, and it needs the weights."""
     base = budget.workload.base
-    if anatomy_of(base).heads:
-        return budget.planner(Footprint.of_packed_path(base, anatomy_of(base)), np.inf)
-    return budget.planner(Footprint.of_stock_path(base), 0)
+    anatomy = anatomy_of(base)
+    if (anatomy.heads or anatomy.mixers) and not anatomy.misfit:
+        return budget.planner(Footprint.of_packed_path(base, anatomy), np.inf)
+    return budget.planner(Footprint.of_padded_path(base), np.inf)
 
 
 def report(budget: TrainingBudget) -> MemoryReport:
