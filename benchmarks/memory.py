@@ -8,6 +8,9 @@ import sys
 import tempfile
 from pathlib import Path
 
+from measure import measure
+from shapes import SHAPES, write_for_text
+
 MODELS = [f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")]
 
 
@@ -18,9 +21,10 @@ def main() -> None:
     parser.add_argument("overrides", nargs="*", metavar="key=value")
     args = parser.parse_args()
     print(f"{'':40}tokens  planned GiB  measured GiB  error")
-    for model in args.models:
+    for name in args.models:
         for length in args.lengths:
             with tempfile.TemporaryDirectory() as folder:
+                model = measure(write_for_text, name, Path(folder, "model")).result if name in SHAPES else name
                 text, path = Path(folder, "text.txt"), Path(folder, "config.yaml")
                 text.write_text(" ".join(map(str, range(2 * length))))
                 data, train = (
@@ -39,7 +43,7 @@ def main() -> None:
             if status:
                 raise SystemExit(f"Training {model} failed.")
             plan, peak = planned["peak_bytes"] / 2**30, usage.ru_maxrss / 2**20
-            print(f"{model:40}{length:6}{plan:13.2f}{peak:14.2f}{plan / peak - 1:+7.1%}", flush=True)
+            print(f"{name:40}{length:6}{plan:13.2f}{peak:14.2f}{plan / peak - 1:+7.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -47,6 +47,7 @@ class Scene:
     batch: int | None = None  # in place of the case's own
     is_fp8: bool = False
     overrides: tuple[str, ...] = ()
+    waits: int = 1  # for the device, in a step
 
 
 OPTIONS = ("lora.dropout=0.1", "data.added_tokens=[<new>]", "train.optimizer=paged_adamw_8bit")
@@ -63,6 +64,9 @@ SCENES = {
     "options": Scene("Qwen3-0.6B", "chat", cards=("T4", "4090"), overrides=OPTIONS),
     "fp8": Scene("Qwen3-1.7B", "chat", cards=("T4", "4090"), is_fp8=True),
     "windows": Scene("Gemma-3-1B", "chat", steps=20, is_long_run=True),
+    "delta": Scene("Qwen3.5-9B", "shared", cards=("T4", "4090", "H100")),
+    "wide": Scene("Gemma-4-E4B", "chat", cards=("4090", "H100")),
+    "on host": Scene("Gemma-4-E4B", "lean", cards=("4090",), waits=3),
     "capped": Scene("Gemma-2-2B", "chat", cards=("T4", "4090")),
 }
 
@@ -83,8 +87,8 @@ def make_config(scene: Scene, folder: Path) -> Any:
 class Watch:
     """Counts what each step asks of the card."""
 
-    def __init__(self, gpu: PretendGpu, is_compiled: bool):
-        self.gpu, self.is_compiled = gpu, is_compiled
+    def __init__(self, gpu: PretendGpu, is_compiled: bool, most_waits: int):
+        self.gpu, self.is_compiled, self.most_waits = gpu, is_compiled, most_waits
         self.operations = 0  # of the second step, views included
         self.waits: list[str] = []  # since the last step, by the line that caused each
         self.launches: list[int] = []  # of each step
@@ -129,7 +133,7 @@ class Watch:
             with self._seeing_operations() if len(self.launches) == 1 and not self.is_compiled else nullcontext():
                 result = take_step(*arguments)
             self.launches.append(self.gpu.launches - before)
-            if len(self.waits) > 1 and len(self.launches) > 1:  # the first step may try a kernel out
+            if len(self.waits) > self.most_waits and len(self.launches) > 1:  # the first step may try a kernel out
                 self.gpu.faults.append(f"a step waits for the device at {dict(Counter(self.waits))}")
             return result
 
@@ -157,7 +161,7 @@ def rehearse(card: str, scene: Scene, folder: Path) -> dict[str, Any]:
 
     import qlora_kit
 
-    config, watch, log = make_config(scene, folder), Watch(gpu, scene.is_long_run), io.StringIO()
+    config, watch, log = make_config(scene, folder), Watch(gpu, scene.is_long_run, scene.waits), io.StringIO()
     plan = qlora_kit.plan(config)
     watch.install()
     if scene.is_long_run:

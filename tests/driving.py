@@ -55,7 +55,7 @@ def interrupted(config, step, *overrides, number=signal.SIGINT):
         qlora_kit.train(config, *overrides)
 
 
-PATHS = dict.fromkeys(tiny.FAMILIES, "packed") | {"hybrid": "stock"}
+PATHS = dict.fromkeys(tiny.FAMILIES, "packed")
 
 
 class Ample(Budget):

@@ -39,6 +39,8 @@ SIZES = {  # the first pattern that matches a key gives its size
 TOWER = {"image_size": 32, "patch_size": 16}
 TEXT_CHANGES = {  # for what a default leaves out that the hub's checkpoints have
     "gemma4": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
+    "qwen3_5": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "gemma3": {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma3n": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"], "block_auto_adjust_ff_dim": False},
     "lfm2_moe": {"layer_types": ["conv", "full_attention", "conv", "conv"]},

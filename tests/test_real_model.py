@@ -1,10 +1,11 @@
-"""SmolLM2-135M, the base model, which has no chat template."""
+"""SmolLM2-135M, the base model, which has no chat template; and SmolVLM, which also takes images."""
 
 import shutil
 from pathlib import Path
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from PIL import Image
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
 import qlora_kit
 
@@ -49,3 +50,25 @@ def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
             [{"role": "user", "content": order}], add_generation_prompt=True, tokenize=False
         )
         assert llama_answer(path, prompt) == f"{answer} [end of text]"
+
+
+def test_a_multimodal_model_learns_text_and_its_export_still_sees(tmp_path):
+    train = {"batch_size": 2, "max_steps": 24, "learning_rate": 5e-4, "samples": 0}
+    config = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "data": {"train": ORDERS}, "train": train}
+    run = qlora_kit.train(config, f"output_dir={tmp_path}/run")
+    assert qlora_kit.chat(run, "Two large lattes to go, please.", max_new_tokens=40).count("|") == 3
+    folder = qlora_kit.export(run, tmp_path / "merged", check=False).path
+    processor, model = (
+        AutoProcessor.from_pretrained(folder),
+        AutoModelForImageTextToText.from_pretrained(folder, dtype="float32"),
+    )
+    question = [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What color is this image?"}]}]
+    prompt = (
+        processor.apply_chat_template(question, add_generation_prompt=True) + " The color of the square is"
+    )  # or it would write a ticket
+    for colour in ("red", "blue"):
+        inputs = processor(
+            text=prompt, images=[Image.new("RGB", (64, 64), colour)], do_image_splitting=False, return_tensors="pt"
+        )
+        answer = model.generate(**inputs, max_new_tokens=8, do_sample=False)[0, inputs["input_ids"].shape[1] :]
+        assert colour in processor.decode(answer).lower()

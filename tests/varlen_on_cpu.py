@@ -10,7 +10,7 @@ import torch
 
 
 def sequences(q, k, query_starts, key_starts, most_queries, most_keys, scale, keys_before):
-    """Each one's queries, keys and attention weights. `k` has a head for each of q's."""
+    """Each one's queries, keys and masked scores. `k` has a head for each of q's."""
     assert query_starts.dtype == key_starts.dtype == torch.int32
     assert query_starts[-1] == len(q) and most_queries <= len(q) and most_keys <= len(k)
     for (a, b), (c, d) in zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True):
@@ -18,7 +18,7 @@ def sequences(q, k, query_starts, key_starts, most_queries, most_keys, scale, ke
         distance = torch.arange(d - c - (b - a), d - c)[:, None] - torch.arange(d - c)
         hidden = (distance < 0) | (distance > keys_before if keys_before >= 0 else False)
         scores = torch.einsum("qhd,khd->hqk", q[a:b], k[c:d]) * scale
-        yield slice(a, b), slice(c, d), scores.masked_fill(hidden, -torch.inf).softmax(-1)
+        yield slice(a, b), slice(c, d), scores.masked_fill(hidden, -torch.inf)
 
 
 def widened(*tensors):
@@ -27,15 +27,19 @@ def widened(*tensors):
 
 def attend(q, k, v, *settings):
     dtype, (q, k, v) = q.dtype, widened(q, k, v)
-    return torch.cat([torch.einsum("hqk,khd->qhd", p, v[keys]) for _, keys, p in sequences(q, k, *settings)]).to(dtype)
+    parts = list(sequences(q, k, *settings))
+    y = torch.cat([torch.einsum("hqk,khd->qhd", scores.softmax(-1), v[keys]) for _, keys, scores in parts])
+    return y.to(dtype), torch.cat([scores.logsumexp(-1) for _, _, scores in parts], 1)
 
 
-def gradients(dy, qkv, *settings):
+def gradients(dy, qkv, y, logsumexp, *settings):
+    """Like the real kernels, it takes the weights' sums from the forward pass."""
     (dy, q, k, v), scale = widened(dy, *qkv), settings[-2]
     dq, dk, dv = (torch.full_like(x, torch.nan) for x in (q, k, v))  # the kernels leave unused keys unwritten
-    for rows, keys, p in sequences(q, k, *settings):
+    for rows, keys, scores in sequences(q, k, *settings):
+        p = (scores - logsumexp[:, rows, None]).exp()
         dp = torch.einsum("qhd,khd->hqk", dy[rows], v[keys])
-        dscores = scale * p * (dp - (p * dp).sum(-1, keepdim=True))
+        dscores = scale * p * (dp - (dy[rows] * y[rows]).sum(-1).T[..., None])
         dq[rows], dk[keys] = (
             torch.einsum("hqk,khd->qhd", dscores, k[keys]),
             torch.einsum("hqk,qhd->khd", dscores, q[rows]),
@@ -46,22 +50,25 @@ def gradients(dy, qkv, *settings):
 
 def flash(q, k, v, qs, ks, mq, mk, dropout, is_causal, debug, *, scale, window_size_left, window_size_right):
     assert (dropout, is_causal, window_size_right) == (0, True, 0) and mq > 1
-    return attend(q, k, v, qs, ks, mq, mk, scale, window_size_left), *(torch.empty(1) for _ in range(4))
+    return *attend(q, k, v, qs, ks, mq, mk, scale, window_size_left), *(torch.empty(1) for _ in range(3))
 
 
 def flash_backward(dy, q, k, v, y, lse, qs, ks, mq, mk, dropout, is_causal, rng, unused, *, scale, **window):
     assert (dropout, is_causal, y.shape) == (0, True, dy.shape)
-    return gradients(dy, (q, k, v), qs, ks, mq, mk, scale, window["window_size_left"])
+    return gradients(dy, (q, k, v), y, lse, qs, ks, mq, mk, scale, window["window_size_left"])
 
 
 def efficient(q, k, v, bias, qs, ks, mq, mk, dropout, mask_type, wants_lse, *, scale):
     assert (bias, dropout, mask_type, wants_lse, len(q), q.shape[2]) == (None, 0, 2, True, 1, k.shape[2])
-    return attend(q[0], k[0], v[0], qs, ks, mq, mk, scale, -1)[None], *(torch.empty(1) for _ in range(3)), mq, mk
+    y, logsumexp = attend(q[0], k[0], v[0], qs, ks, mq, mk, scale, -1)
+    return y[None], logsumexp, torch.empty(1), torch.empty(1), mq, mk
 
 
 def efficient_backward(dy, q, k, v, bias, y, qs, ks, mq, mk, lse, dropout, seed, offset, mask_type, dbias, *, scale):
     assert (bias, dropout, mask_type, y.shape, q.shape[2]) == (None, 0, 2, dy.shape, k.shape[2])
-    return *(dx[None] for dx in gradients(dy[0], (q[0], k[0], v[0]), qs, ks, mq, mk, scale, -1)), torch.empty(0)
+    return *(
+        dx[None] for dx in gradients(dy[0], (q[0], k[0], v[0]), y[0], lse, qs, ks, mq, mk, scale, -1)
+    ), torch.empty(0)
 
 
 @cache

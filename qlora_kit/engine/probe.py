@@ -6,17 +6,16 @@ carries state from one example to the next.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
-from qlora_kit.adapters.applying import dropout_rate, factors_of
+from qlora_kit.adapters.applying import dropout_rate
 from qlora_kit.backend import is_out_of_memory
 from qlora_kit.console import say
 from qlora_kit.engine.anatomy import Anatomy, anatomy_of, ending_of
@@ -25,6 +24,7 @@ from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.engine.packed import PackedPath
 from qlora_kit.engine.padded import PaddedPath
 from qlora_kit.engine.paths import Path
+from qlora_kit.engine.revealing import attention_softened, made_up_adapters, window_shortened
 from qlora_kit.engine.standins import CHUNKED, SLIDING
 from qlora_kit.engine.stock import StockPath
 from qlora_kit.errors import UserError
@@ -32,7 +32,6 @@ from qlora_kit.kernels.attention import without_cudnn
 from qlora_kit.kernels.trial import Disagreement, falling_back
 from qlora_kit.packing import Example, build_pack
 from qlora_kit.weights.base import Base
-from qlora_kit.weights.quantized import dense_weight, is_linear
 
 # Natural text keeps rounding errors at their usual size.
 TEXT = (
@@ -40,8 +39,7 @@ TEXT = (
     "and the crossing was calm. On the other side we bought bread, cheese and a basket of plums, and then sat on the "
     "harbour wall to watch the fishing boats come in. By noon the wind had turned, and everyone was glad to go home."
 )
-LENGTH, SHARED, UNLEARNED, SHORT_WINDOW = 24, 9, 3, 4  # tokens
-ADAPTER_SHARE = 0.05  # the size of a made-up adapter's BA, beside its layer's weights
+LENGTH, SHARED, UNLEARNED = 24, 9, 3  # tokens
 
 
 # Of the relative error in any one matrix's gradient, and a fifth of it for the log-probabilities. In bfloat16, two
@@ -85,7 +83,7 @@ def choose_path(model: nn.Module, base: Base, tokenizer: Any, budget: Budget) ->
     if anatomy.misfit:
         choice.rejected.append(f"with our attention: {anatomy.misfit}")
         candidates = {"packed": candidates["packed"]}
-    with _made_up_adapters(model, budget.needs_gradients) as adapters:
+    with made_up_adapters(model, budget.needs_gradients) as adapters, attention_softened(model):
         probe = _Probe(model, base, np.array(tokenizer(TEXT).input_ids, np.int32), adapters)
         for name, make_path in candidates.items():
             with falling_back(name, choice.rejected.append):
@@ -111,8 +109,8 @@ class _Probe:
             self._outcome(path, self.examples(0), dropout=True)
         try:
             with (
-                _window_shortened(self.model, SLIDING, sizes[SLIDING]),
-                _window_shortened(self.model, CHUNKED, sizes[CHUNKED]),
+                window_shortened(self.model, SLIDING, sizes[SLIDING]),
+                window_shortened(self.model, CHUNKED, sizes[CHUNKED]),
             ):
                 self._check(path)
         except Disagreement as error:
@@ -232,36 +230,3 @@ def _embedding_gradient(model: nn.Module) -> Iterator[Callable[[], np.ndarray]]:
 
     with model.get_input_embeddings().register_forward_hook(tap):
         yield lambda: taps[0].grad.ne(0).any(-1).flatten().cpu().numpy()
-
-
-@contextmanager
-def _window_shortened(model: nn.Module, setting: str, window: int | None) -> Iterator[None]:
-    """A real window is far longer than the probe's examples. The config has it, and some layers keep a copy."""
-    holders: list[Any] = [model.config.get_text_config(), *model.modules()]
-    with ExitStack() as stack:
-        for holder in holders:
-            if window and vars(holder).get(setting) == window:
-                stack.callback(setattr, holder, setting, window)
-                setattr(holder, setting, min(window, SHORT_WINDOW))
-        yield
-
-
-@contextmanager
-def _made_up_adapters(model: nn.Module, wanted: bool) -> Iterator[dict[str, Tensor]]:
-    """A new adapter's B is zero, which would hide any fault in how adapters are applied, and all of A's gradient."""
-    layers = [module for module in model.modules() if isinstance(module, LoraLayer) and "default" in module.lora_B]
-    blank = [layer for layer in layers if wanted and not layer.lora_B["default"].weight.any()]
-    generator = torch.Generator().manual_seed(0)
-    try:
-        for layer in blank:
-            factors = factors_of(layer)
-            a, b = factors.a.data, factors.b.data
-            b.copy_(torch.randn(b.shape, generator=generator))
-            size_of_term = factors.scale * a.norm() * len(b) ** 0.5  # of s B A, since B's elements have variance 1
-            size_of_weight = dense_weight(layer.base_layer, model.dtype).norm() if is_linear(layer.base_layer) else 1
-            b *= ADAPTER_SHARE * size_of_weight / size_of_term
-        yield {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad and wanted}
-    finally:
-        for layer in blank:
-            layer.lora_B["default"].weight.data.zero_()
-        model.zero_grad()

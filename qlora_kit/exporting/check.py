@@ -25,7 +25,10 @@ ROWS = [
 ]
 
 
-def fits_in_memory(model: ModelSource, format: str) -> bool:
+def can_read_back(model: ModelSource, format: str) -> bool:
+    """If it fits in memory, and transformers has a reader for it."""
+    if format == "gguf" and model.base.skeleton.config.model_type not in ("llama", "mistral", "qwen2", "qwen3"):
+        return False
     size = 2 if format == "merged" and model.base.to_4bit else 4  # of a weight, in the larger of the two models
     return Budget(model.base.backend).can_load(size * model.base.weight_count)
 
@@ -75,4 +78,4 @@ class _Widened(nn.Module):
 
 @torch.no_grad()
 def _predictions(model: nn.Module, rows: list[Tensor]) -> Tensor:
-    return torch.cat([model(ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])
+    return torch.cat([model(input_ids=ids, use_cache=False).logits[0, -24:].float().log_softmax(-1) for ids in rows])

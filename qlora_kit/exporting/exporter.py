@@ -7,7 +7,7 @@ from pathlib import Path
 from qlora_kit import atomic
 from qlora_kit.console import say, size
 from qlora_kit.errors import UserError
-from qlora_kit.exporting.check import divergence_of_export, fits_in_memory
+from qlora_kit.exporting.check import can_read_back, divergence_of_export
 from qlora_kit.exporting.merge import Merged, adapted_skeleton
 from qlora_kit.exporting.modelfile import modelfile
 from qlora_kit.exporting.standard import write_adapter, write_standard
@@ -72,7 +72,7 @@ def export(
             write_standard(stage, model, merged, fp8=format == "fp8")
             write_beside_weights(stage, model.base, model.chat, provenance)
         kl = None
-        if check and fits_in_memory(model, format):
+        if check and can_read_back(model, format):
             say("Reading it back.")
             kl = divergence_of_export(model, weights, format, merged)
             if not kl < _most_divergence(gguf_type if format == "gguf" else format, onto_original):

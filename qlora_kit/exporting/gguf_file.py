@@ -3,21 +3,25 @@
 import shutil
 import subprocess
 import tempfile
+from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
 
 import gguf
-import torch
+import numpy as np
 from torch import Tensor
 
 from qlora_kit.console import progress
 from qlora_kit.errors import UserError
+from qlora_kit.exporting.gguf_families import FAMILIES, Family
 from qlora_kit.exporting.gguf_vocabulary import CONVERTER, add_vocabulary
 from qlora_kit.exporting.merge import Merged
 from qlora_kit.models import ModelSource
 from qlora_kit.runs.provenance import Provenance
+from qlora_kit.weights.base import Base
+from qlora_kit.weights.structure import decoder_of
 
-ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
+PIECE = 2**24  # elements of a tensor that are in float32 at a time
 OWN_TYPES = ("BF16", "Q8_0")
 K_QUANTS = ("Q3_K_S", "Q3_K_M", "Q3_K_L", "Q4_K_S", "Q4_K_M", "Q5_K_S", "Q5_K_M", "Q6_K")
 
@@ -44,76 +48,57 @@ def write_gguf(path: Path, model: ModelSource, merged: Merged, provenance: Prove
 
 
 def _write(path: Path, model: ModelSource, merged: Merged, provenance: Provenance, kind: str) -> None:
-    config = model.base.skeleton.config
-    architecture = ARCHITECTURES.get(config.model_type)
-    if not architecture or config.hidden_act != "silu":
-        raise UserError(f"GGUF export covers {', '.join(ARCHITECTURES)}, not {config.model_type}. {CONVERTER}")
-    writer = gguf.GGUFWriter(path, architecture)
+    base, decoder = model.base, decoder_of(model.base.skeleton)
+    config, family = base.text_config, FAMILIES.get(base.text_config.model_type)
+    if not family or family.activation not in (vars(config).get("hidden_act"), vars(config).get("hidden_activation")):
+        raise UserError(f"GGUF export covers {', '.join(FAMILIES)}, not {config.model_type}. {CONVERTER}")
+    writer = gguf.GGUFWriter(path, family.architecture)
     writer.add_name(Path(provenance.base).name)
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    _add_shape(writer, model, merged.vocabulary)
-    add_vocabulary(writer, model.chat, merged.vocabulary, provenance)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.upper()], config.num_hidden_layers)
-    heads = (
-        {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads} if architecture == "llama" else {}
-    )
+    _add_shape(writer, base, family, merged.vocabulary)
+    made = {name: tensor for add in family.settings for name, tensor in (add(writer, decoder) or {}).items()}
+    add_vocabulary(writer, model.chat, merged.vocabulary, provenance, family.architecture)
 
     # The table of tensors comes before their data, which waits on disk beside the file and not in memory.
     with tempfile.TemporaryFile(dir=path.parent) as writer.temp_file:
         writer.use_temp_file = True
-        for key, tensor in chain(_rope_factors(model), merged.tensors(progress("Merging", "tensors", merged.keys))):
-            name = names.get_name(key, try_suffixes=(".weight", ".bias"))
-            if name is None:
-                raise UserError(f"GGUF has no place for the tensor {key}. {CONVERTER}")
-            if count := heads.get(name.split(".")[-2]):  # llama.cpp rotates adjacent pairs; transformers, two halves
-                tensor = tensor.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            stored_as = gguf.GGMLQuantizationType[
-                "F32" if tensor.dim() == 1 else "BF16" if tensor.shape[1] % 32 else kind
-            ]
-            writer.add_tensor(name, gguf.quants.quantize(tensor.float().numpy(), stored_as), raw_dtype=stored_as)
+        for name, tensor in chain(made.items(), _tensors(merged, family)):
+            is_exact = tensor.dim() == 1 or "conv1d" in name
+            stored_as = gguf.GGMLQuantizationType["F32" if is_exact else "BF16" if tensor.shape[1] % 32 else kind]
+            pieces = [tensor] if is_exact else tensor.split(max(1, PIECE // tensor.shape[1]))
+            data = np.concatenate([gguf.quants.quantize(piece.float().numpy(), stored_as) for piece in pieces])
+            writer.add_tensor(name, data, raw_dtype=stored_as)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
     writer.close()
 
 
-def _add_shape(writer: gguf.GGUFWriter, model: ModelSource, vocabulary: int) -> None:
-    config = model.base.skeleton.config
-    width, rope = model.base.skeleton.model.layers[0].self_attn.head_dim, config.rope_parameters
+def _tensors(merged: Merged, family: Family) -> Iterator[tuple[str, Tensor]]:
+    """The language model's, under llama.cpp's names."""
+    base = merged.base
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.architecture.upper()], base.text_config.num_hidden_layers)
+    decoder, head = (base.name_of(m) for m in (decoder_of(base.skeleton), base.skeleton.get_output_embeddings()))
+    keys = [key for key in merged.keys if merged.is_trained_with(key)]
+    for key, tensor in merged.tensors(progress("Merging", "tensors", keys)):
+        own = merged.names.get(key, key).replace(decoder, "model", 1).replace(head, "lm_head", 1)
+        own = own.replace("dt_bias", "dt_proj.bias").replace("layer_scalar", "layer_scalar.weight")
+        name = names.get_name(own, try_suffixes=(".weight", ".bias"))
+        if name is None:
+            raise UserError(f"GGUF has no place for the tensor {key}. {CONVERTER}")
+        for change in family.changes:
+            tensor = change(name, tensor.float() if tensor.dim() == 1 else tensor, base.text_config)
+        yield name, tensor
+
+
+def _add_shape(writer: gguf.GGUFWriter, base: Base, family: Family, vocabulary: int) -> None:
+    config, context = base.text_config, base.context
+    if not family.architecture.startswith("gemma"):  # llama.cpp has no sliding window for the others
+        context = min(context, getattr(config, "sliding_window", None) or context)
+    writer.add_context_length(context)
     writer.add_vocab_size(vocabulary)
     writer.add_block_count(config.num_hidden_layers)
-    # llama.cpp has no sliding window for these families, so it gives the model's answers only within one.
-    writer.add_context_length(min(model.base.context, getattr(config, "sliding_window", None) or 2**31))
     writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
     writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_key_length(width)
-    writer.add_value_length(width)
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    writer.add_rope_dimension_count(width)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    if rope["rope_type"] in ("linear", "yarn") and rope.keys() <= _PLAIN_ROPE:
-        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
-        writer.add_rope_scaling_factor(rope["factor"])
-        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", model.base.context))
-    elif rope["rope_type"] not in ("default", "llama3"):
-        raise UserError(f"GGUF export doesn't cover this model's RoPE scaling ({rope['rope_type']}). {CONVERTER}")
-
-
-_PLAIN_ROPE = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
-
-
-def _rope_factors(model: ModelSource) -> list[tuple[str, Tensor]]:
-    """Llama 3's scaling, as what each plain frequency is divided by."""
-    config = model.base.skeleton.config
-    if config.rope_parameters["rope_type"] != "llama3":
-        return []
-    scaled = type(model.base.skeleton.model.rotary_emb)(config).inv_freq
-    return [
-        (
-            "rope_freqs.weight",
-            config.rope_parameters["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled,
-        )
-    ]

@@ -23,11 +23,17 @@ SPLITTERS = {
     ("digits", "bytes and words"): "smollm",
     (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
     (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
+    (
+        _WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+") + r"\p{N}" + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),
+        "bytes",
+    ): "qwen35",
     (_TEKKEN, "bytes"): "tekken",
 }
 
 
-def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int, provenance: Provenance) -> None:
+def add_vocabulary(
+    writer: gguf.GGUFWriter, chat: ChatFormat, size: int, provenance: Provenance, architecture: str
+) -> None:
     tokenizer, description = chat.tokenizer, json.loads(chat.encoder.backend.to_str())
     model, kinds = description["model"], gguf.TokenType
     splitter = SPLITTERS.get(tuple(map(_step, _steps(description["pre_tokenizer"], "pretokenizers"))))
@@ -44,17 +50,21 @@ def add_vocabulary(writer: gguf.GGUFWriter, chat: ChatFormat, size: int, provena
             is_control = token.content in chat.encoder.control_tokens or id_ in chat.stop_ids
             types[id_] = kinds.CONTROL if is_control else kinds.USER_DEFINED
     merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
-    if is_sentencepiece:
+    if is_sentencepiece and architecture == "gemma4":  # it follows the merges themselves
+        writer.add_tokenizer_model("gemma4")
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    elif is_sentencepiece:
         writer.add_tokenizer_model("llama")
         writer.add_tokenizer_pre("default")
         ranks = {"".join(merge): rank for rank, merge in reversed(list(enumerate(merges)))}
         writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])  # it merges by score
-        for byte in range(256):
-            types[model["vocab"][f"<0x{byte:02X}>"]] = kinds.BYTE
     else:
         writer.add_tokenizer_model("gpt2")
         writer.add_tokenizer_pre(splitter)
         writer.add_token_merges([" ".join(merge) for merge in merges])
+    for byte in range(256) if is_sentencepiece else ():
+        if f"<0x{byte:02X}>" in model["vocab"]:  # Gemma has a plain token for the tab
+            types[model["vocab"][f"<0x{byte:02X}>"]] = kinds.BYTE
     writer.add_token_list(tokens)
     writer.add_token_types(types)
 

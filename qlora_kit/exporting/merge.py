@@ -82,10 +82,10 @@ class Merged:
         for key in keys:
             tensor = self._merged(key) if key in self.names else self.base.reader.dense(key)
             is_wide = tensor.is_floating_point() and tensor.dim() > 1  # norms and biases cost nothing to keep exact
-            is_cast = is_wide and (self._is_trained_with(key) or self.base.reader.is_encoded(key))
+            is_cast = is_wide and (self.is_trained_with(key) or self.base.reader.is_encoded(key))
             yield key, (tensor.to(self.dtype) if is_cast else tensor).contiguous()
 
-    def _is_trained_with(self, key: str) -> bool:
+    def is_trained_with(self, key: str) -> bool:
         """The others, such as the towers', are carried over bit for bit."""
         name = self.names.get(key) or self.base.destinations.get(key, ("", False))[0]
         return bool(name) and self.base.is_text(name)

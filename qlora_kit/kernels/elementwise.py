@@ -44,8 +44,13 @@ def log_softmax_at(
 ) -> tuple[Tensor, Tensor]:
     """The log-probability of each row's wanted token. With it comes the slope, its negated derivative by the logits
     (softmax - onehot), or else whether it is the likeliest token. `logits` is overwritten."""
-    z = shaped(logits, scale, cap)
-    bend = (z / cap).square_().neg_().add_(1) if cap and slope else None
+    z, bend = logits.to(torch.float32, copy=torch.compiler.is_compiling()), None
+    if cap:  # as `shaped`, without its copies
+        z.mul_(scale / cap).tanh_()
+        bend = z.square().neg_().add_(1) if slope else None
+        z.mul_(cap)
+    elif scale != 1:
+        z.mul_(scale)
     z = z.log_softmax(-1) if torch.compiler.is_compiling() else torch.log_softmax(z, -1, out=z)
     logprobs = z.gather(1, wanted[:, None])
     if not slope:

@@ -77,22 +77,33 @@ class Forest:
         from fla.ops.gated_delta_rule import chunk_gated_delta_rule
         from fla.ops.simple_gla import chunk_simple_gla
 
-        rows, places, options = self._end_to_end
+        rows, places, chunks, options = self._end_to_end
         q, k, v, g = (x.index_select(0, rows)[None] for x in (q, k, v, g))
         if beta is None:
             q, k = (x.repeat_interleave(v.shape[2] // x.shape[2], 2) for x in (q, k))
             y, _ = chunk_simple_gla(q, k, v, g, scale=1.0, **options)
         else:
             beta = beta.index_select(0, rows)[None]
-            y, _ = chunk_gated_delta_rule(q, k, v, g, beta, scale=1.0, use_qk_l2norm_in_kernel=True, **options)
+            y, _ = chunk_gated_delta_rule(
+                q, k, v, g, beta, scale=1.0, use_qk_l2norm_in_kernel=True, chunk_indices=chunks, **options
+            )
         return y[0].index_select(0, places)
 
     @cached_property
-    def _end_to_end(self) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+    def _end_to_end(self) -> tuple[Tensor, Tensor, Tensor, dict[str, Tensor]]:
         rows, places = np.concatenate(self.pack.routes), np.zeros(len(self.pack), np.int64)
         places[rows] = np.arange(len(rows))
         starts, upload = np.cumsum([0, *map(len, self.pack.routes)]), self.backend.upload
-        return upload(rows), upload(places), {"cu_seqlens": upload(starts), "cu_seqlens_cpu": torch.tensor(starts)}
+        # Each chunk's route and its place there. fla would send these itself, and wait for the device.
+        chunks = [
+            (index, place) for index, route in enumerate(self.pack.routes) for place in range(-(-len(route) // CHUNK))
+        ]
+        return (
+            upload(rows),
+            upload(places),
+            upload(np.array(chunks)),
+            {"cu_seqlens": upload(starts), "cu_seqlens_cpu": torch.tensor(starts)},
+        )
 
 
 @cache

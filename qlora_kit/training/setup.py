@@ -59,6 +59,11 @@ class TrainingSetup:
     def _count_new(self, lora: Lora) -> int:
         """The parameters of a new adapter."""
         layers, embedding = targeted_layers(self.base, lora.target_modules), self.base.skeleton.get_input_embeddings()
+        if self.chat.new_ids and any(embedding.children()):
+            raise UserError(
+                "This model's embeddings have a norm of their own, which PEFT skips for tokens that it trains. Use a "
+                "template whose tokens the model knows, and no data.added_tokens."
+            )
         token_rows = len(self.chat.new_ids) * (1 if self.base.is_tied else 2)
         return sum(lora.r * sum(layer.weight.shape) for layer in layers.values()) + token_rows * embedding.embedding_dim
 

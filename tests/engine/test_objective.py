@@ -25,7 +25,7 @@ class FirstBeatsSecond(Objective):
         return torch.stack([-torch.nn.functional.logsigmoid(margins) @ is_real, ((margins > 0) * is_real).sum()])
 
 
-@pytest.mark.parametrize("name", ["llama", "hybrid"])
+@pytest.mark.parametrize("name", ["llama", "hybrid", "longrope"])
 @pytest.mark.parametrize("rows", [60, 999])
 def test_its_loss_and_gradient_however_the_step_is_split(family, name, rows):
     examples, stock = tiny.forest(2, count=10), tiny.stock_tuned(*family(name))
@@ -40,7 +40,7 @@ def test_its_loss_and_gradient_however_the_step_is_split(family, name, rows):
 
     engine = prepared(family(name)[1])
     engine.planner.capacities = np.full(4, rows)
-    assert (len(list(engine.planner.packs(groups))) > 1) == (rows < 999 or name == "hybrid")
+    assert (len(list(engine.planner.packs(groups))) > 1) == (rows < 999 or name == "longrope")
     got = engine.backward(groups, FirstBeatsSecond(), torch.zeros(1))
     assert got.tolist() == pytest.approx(expected.tolist(), rel=1e-5)
     assert tiny.worst_error(tiny.gradients(engine.model), tiny.gradients(stock)) < 1e-4

@@ -6,14 +6,17 @@ import subprocess
 import gguf
 import pytest
 import torch
+from tokenizers import normalizers
 from transformers import AutoTokenizer
 
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.exporting.gguf_vocabulary import SPLITTERS
 
+import families
+import sweep
 import tiny
-from llama_cpp import TEXT, llama_answer, llama_tokens, needs_llama_cpp
+from llama_cpp import TEXT, llama_answer, llama_server, llama_tokens, needs_llama_cpp
 
 SPLIT = {name: steps[0] for steps, name in SPLITTERS.items()}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -50,6 +53,51 @@ def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
     assert float(re.search(r"(?:\[1\]|PPL = )([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(
         expected, rel=0.01
     )
+
+
+def as_gemmas(tokenizer):
+    tokenizer.backend_tokenizer.pre_tokenizer = None
+    tokenizer.backend_tokenizer.normalizer = normalizers.Replace(" ", "▁")
+    return tokenizer
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(
+    ("kind", "splitter", "changes"),
+    [
+        ("qwen3_5", "qwen35", {}),
+        ("gemma3", None, {}),
+        ("gemma4", None, {"final_logit_softcapping": 30.0, "use_double_wide_mlp": True}),
+        ("gemma4", None, {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}),
+        ("mistral3", "tekken", {}),
+    ],
+)
+def test_llama_cpp_predicts_as_we_do_for_a_multimodal_checkpoint(tmp_path, kind, splitter, changes):
+    tokenizer = (
+        tiny.make_tokenizer(kind=SPLIT[splitter])
+        if splitter
+        else as_gemmas(tiny.make_tokenizer(kind="sentencepiece", bos=True))
+    )
+    model = families.make_model(tmp_path / "model", kind, tokenizer, **changes)
+    run = qlora_kit.train(sweep.config_for(model, tmp_path), "data.chat_template={{ bos_token }}" + tiny.CHATML)
+    path = qlora_kit.export(run, tmp_path / "out.gguf", "gguf", gguf_type="bf16").path
+    assert llama_tokens(path, TEXT, tmp_path) == tokenizer(TEXT).input_ids
+    trained, errors = qlora_kit.load(run, dtype="float32").model, []
+    with llama_server(path) as post:
+        for length in range(5, 100, 9):
+            ids = [0, *range(270, 270 + length)]
+            answer = post(
+                "completion",
+                prompt=ids,
+                n_predict=1,
+                n_probs=40,
+                cache_prompt=False,
+                logit_bias=[[tokenizer.convert_tokens_to_ids("a"), 100]],
+            )
+            top = answer["completion_probabilities"][0]["top_logprobs"]
+            expected = trained(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
+            errors.append(max(abs(token["logprob"] - expected[token["id"]].item()) for token in top))
+    assert sorted(errors)[-3] < 0.15  # rounding alone upsets a sharp attention now and then
 
 
 @needs_llama_cpp

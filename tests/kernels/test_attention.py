@@ -26,6 +26,24 @@ def test_tiled_attention(seed, window, cap):
     )
 
 
+@pytest.mark.parametrize("kernels", [[], [varlen.Flash()]], ids=["tiles", "flash"])
+def test_a_sink_is_one_more_key_without_a_value(offer, kernels):
+    offer(*kernels)
+    pack, sinks = build_pack(forest(1)), torch.linspace(-1, 3, 6)
+    inputs = {name: torch.tensor(array) for name, array in varlen.run_arrays(pack, pack.size).items()}
+    rows, n = torch.arange(len(pack)), len(pack)
+    sees = (rows <= rows[:, None]) & (rows[:, None] < torch.tensor(pack.subtree_end))
+
+    def plain(q, k, v):
+        k, v = k.repeat_interleave(3, 1), v.repeat_interleave(3, 1)
+        scores = (0.3 * torch.einsum("ihd,jhd->hij", q, k)).masked_fill(~sees, -torch.inf)
+        weights = torch.cat([scores, sinks[:, None, None].expand(-1, n, 1)], 2).softmax(2)[..., :n]
+        return torch.einsum("hij,jhd->ihd", weights, v)
+
+    attend = attention.ForestAttention(pack, inputs)
+    assert agree(lambda *x: attend(*x, 0.3, None, None, sinks), plain, (n, 6, 8), (n, 2, 8), (n, 2, 8))
+
+
 def test_attention_in_bfloat16_keeps_its_scores_in_float32():
     """Keys with a large bias, as Qwen2's have. The scores reach the hundreds, where bfloat16's steps are 1 or more."""
     torch.manual_seed(0)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from qlora_kit.backend import Backend
-from qlora_kit.engine.anatomy import Anatomy
+from qlora_kit.engine.anatomy import Anatomy, anatomy_of
 from qlora_kit.engine.memory.measuring import LayerCost, layer_costs
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels.attention import Heads, fused_kernels
@@ -30,7 +30,9 @@ def _logit_bytes(base: Base) -> int:
     """With its float32 copy and its slope, unless those are made a few rows at a time."""
     itemsize = base.dtype.itemsize
     is_copied_whole = not base.backend.cache_elements and itemsize < FLOAT
-    return itemsize + FLOAT + itemsize if is_copied_whole else itemsize
+    ending = anatomy_of(base).ending
+    slope_of_cap = FLOAT if ending and ending.cap and not base.backend.cache_elements else 0
+    return slope_of_cap + (itemsize + FLOAT + itemsize if is_copied_whole else itemsize)
 
 
 class Scratch(NamedTuple):

@@ -1,0 +1,174 @@
+"""How llama.cpp wants each family: its settings, and what its code expects of the tensors beyond their names."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import gguf
+import torch
+from torch import Tensor, nn
+
+from qlora_kit.errors import UserError
+from qlora_kit.exporting.gguf_vocabulary import CONVERTER
+
+# Of the language model, without its weights. Each may also give tensors that the checkpoint doesn't have.
+Settings = Callable[[gguf.GGUFWriter, nn.Module], dict[str, Tensor] | None]
+Change = Callable[[str, Tensor, Any], Tensor]  # from the name in GGUF, the tensor and the config
+PLAIN_SCALING = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
+STILL = 1e30  # a frequency that is divided by this doesn't turn
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    settings: tuple[Settings, ...]
+    changes: tuple[Change, ...] = ()
+    activation: str = "silu"
+
+
+def _refuse(what: str) -> UserError:
+    return UserError(f"GGUF export doesn't cover this model's {what}. {CONVERTER}")
+
+
+def _attentions(decoder: nn.Module) -> Iterator[nn.Module]:
+    return (layer.self_attn for layer in decoder.layers if hasattr(layer, "self_attn"))
+
+
+def _one_kind_of_head(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config, width = decoder.config, next(_attentions(decoder)).head_dim
+    rope = config.rope_parameters
+    writer.add_head_count_kv(config.num_key_value_heads)
+    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_key_length(width)
+    writer.add_value_length(width)
+    writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
+
+
+def _scaled_rope(writer: gguf.GGUFWriter, rope: dict[str, Any], context: int) -> None:
+    writer.add_rope_freq_base(rope["rope_theta"])
+    if rope["rope_type"] in ("linear", "yarn") and rope.keys() <= PLAIN_SCALING:
+        writer.add_rope_scaling_type(gguf.RopeScalingType(rope["rope_type"]))
+        writer.add_rope_scaling_factor(rope["factor"])
+        writer.add_rope_scaling_orig_ctx_len(rope.get("original_max_position_embeddings", context))
+    elif rope["rope_type"] not in ("default", "llama3"):
+        raise _refuse(f"RoPE scaling ({rope['rope_type']})")
+
+
+def _rope(writer: gguf.GGUFWriter, decoder: nn.Module) -> dict[str, Tensor]:
+    """Llama 3's scaling is a tensor, of what each plain frequency is divided by."""
+    config, rope = decoder.config, decoder.config.rope_parameters
+    _scaled_rope(writer, rope, config.max_position_embeddings)
+    if rope["rope_type"] != "llama3":
+        return {}
+    scaled = type(decoder.rotary_emb)(config).inv_freq
+    return {"rope_freqs.weight": rope["rope_theta"] ** -(torch.arange(len(scaled)) / len(scaled)) / scaled}
+
+
+def _ministral_rope(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config, rope = decoder.config, decoder.config.rope_parameters
+    if rope["rope_type"] != "yarn" or rope.get("mscale") != 1:
+        raise _refuse("RoPE scaling")
+    _scaled_rope(writer, {key: rope[key] for key in rope.keys() & PLAIN_SCALING}, config.max_position_embeddings)
+    writer.add_rope_scaling_yarn_beta_fast(rope["beta_fast"])
+    writer.add_rope_scaling_yarn_beta_slow(rope["beta_slow"])
+    writer.add_rope_scaling_yarn_log_mul(rope["mscale_all_dim"])
+    writer.add_attn_temperature_scale(rope["llama_4_scaling_beta"])
+
+
+def _delta_net(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config = decoder.config
+    is_full = [kind == "full_attention" for kind in config.layer_types]
+    interval = is_full.index(True) + 1
+    if is_full != [(index + 1) % interval == 0 for index in range(len(is_full))]:
+        raise _refuse("order of layers")
+    writer.add_full_attention_interval(interval)
+    writer.add_rope_dimension_sections([*decoder.rotary_emb.mrope_section, 0])
+    writer.add_ssm_conv_kernel(config.linear_conv_kernel_dim)
+    writer.add_ssm_state_size(config.linear_key_head_dim)
+    writer.add_ssm_group_count(config.linear_num_key_heads)
+    writer.add_ssm_time_step_rank(config.linear_num_value_heads)
+    writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+
+def _gemma_windows(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config = decoder.config
+    writer.add_sliding_window(config.sliding_window)
+    writer.add_rope_freq_base_swa(config.rope_parameters["sliding_attention"]["rope_theta"])
+    if config.final_logit_softcapping:
+        writer.add_final_logit_softcapping(config.final_logit_softcapping)
+
+
+def _gemma3(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config, kinds = decoder.config, [*decoder.config.layer_types, "full_attention"]
+    period = kinds.index("full_attention") + 1
+    # llama.cpp derives the scale of the scores, and knows the one model that differs by its depth.
+    scalar = config.hidden_size // config.num_attention_heads if len(decoder.layers) == 62 else config.head_dim
+    if any((kind == "full_attention") != ((index + 1) % period == 0) for index, kind in enumerate(kinds[:-1])):
+        raise _refuse("order of layers")
+    if config.query_pre_attn_scalar != scalar or config.attn_logit_softcapping:
+        raise _refuse("scaling of attention")
+    writer.add_sliding_window_pattern(period)
+    _scaled_rope(writer, config.rope_parameters["full_attention"], config.max_position_embeddings)
+
+
+def _gemma4(writer: gguf.GGUFWriter, decoder: nn.Module) -> dict[str, Tensor]:
+    config, attentions = decoder.config, list(_attentions(decoder))
+    if config.enable_moe_block:
+        raise _refuse("experts")
+    widths = {attention.is_sliding: attention.head_dim for attention in attentions}
+    writer.add_sliding_window_pattern([attention.is_sliding for attention in attentions])
+    writer.add_head_count_kv([config.num_attention_heads // each.num_key_value_groups for each in attentions])
+    writer.add_feed_forward_length([layer.mlp.up_proj.out_features for layer in decoder.layers])
+    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
+        add(widths[False])
+    for add in (writer.add_key_length_swa, writer.add_value_length_swa, writer.add_rope_dimension_count_swa):
+        add(widths[True])
+    writer.add_shared_kv_layers(config.num_kv_shared_layers)
+    writer.add_embedding_length_per_layer_input(config.hidden_size_per_layer_input or 0)
+    rope = config.rope_parameters["full_attention"]
+    if rope["rope_type"] != "proportional" or rope.get("factor", 1) != 1:
+        raise _refuse("RoPE scaling")
+    writer.add_rope_freq_base(rope["rope_theta"])
+    pairs = torch.arange(widths[False] // 2)
+    return {"rope_freqs.weight": torch.where(pairs < int(rope["partial_rotary_factor"] * len(pairs)), 1, STILL)}
+
+
+def _adjacent_pairs(name: str, tensor: Tensor, config: Any) -> Tensor:
+    """llama.cpp's Llama rotates adjacent pairs, and transformers' two halves."""
+    heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}.get(name.split(".")[-2])
+    return tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2) if heads else tensor
+
+
+def _norms_with_their_one(name: str, tensor: Tensor, config: Any) -> Tensor:
+    return tensor + 1 if name.endswith("norm.weight") and "ssm_norm" not in name else tensor
+
+
+def _delta_net_tensors(name: str, tensor: Tensor, config: Any) -> Tensor:
+    """The value heads that share a key head lie side by side in transformers, and a whole round apart in llama.cpp."""
+    found = re.search(r"attn_qkv|attn_gate|ssm_(alpha|beta|conv1d|dt|out|a)", name)
+    if not found:
+        return tensor
+    tensor = {"ssm_a": lambda x: -x.exp(), "ssm_conv1d": lambda x: x[:, 0]}.get(found[0], lambda x: x)(tensor)
+    keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+    start = 2 * keys * config.linear_key_head_dim if found[0] in ("attn_qkv", "ssm_conv1d") else 0
+    axis = int(found[0] == "ssm_out")
+    by_value_head = torch.arange(start, tensor.shape[axis]).view(keys, values // keys, -1).transpose(0, 1)
+    return tensor.index_select(axis, torch.cat([torch.arange(start), by_value_head.flatten()]))
+
+
+_LLAMA = Family("llama", (_one_kind_of_head, _rope), (_adjacent_pairs,))
+FAMILIES = {  # by the language model's type
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "ministral3": Family("mistral3", (_one_kind_of_head, _ministral_rope), (_adjacent_pairs,)),
+    "qwen2": Family("qwen2", (_one_kind_of_head, _rope)),
+    "qwen3": Family("qwen3", (_one_kind_of_head, _rope)),
+    "qwen3_5_text": Family(
+        "qwen35", (_one_kind_of_head, _rope, _delta_net), (_norms_with_their_one, _delta_net_tensors)
+    ),
+    "gemma3_text": Family(
+        "gemma3", (_one_kind_of_head, _gemma_windows, _gemma3), (_norms_with_their_one,), "gelu_pytorch_tanh"
+    ),
+    "gemma4_text": Family("gemma4", (_gemma_windows, _gemma4), (), "gelu_pytorch_tanh"),
+}
