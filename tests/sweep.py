@@ -68,18 +68,24 @@ def config_for(model, folder):
     }
 
 
+def stock_tuned(kind, model, run):
+    """With a remark."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        stock = PeftModel.from_pretrained(stock_model(model, kind), run.path / "adapter", is_trainable=True).eval()
+    if not any("missing adapter keys" in str(warning.message) for warning in caught):
+        return stock, ""
+    saved = weights(run)
+    for name, tensor in get_peft_model_state_dict(stock, save_embedding_layers=False).items():
+        tensor.copy_(saved[name])
+    return stock, "; stock PEFT loses some of its own keys when it loads them"
+
+
 def compare_with_stock(kind, model, run, tolerance, recomputing=None):
     """On the unrounded weights, so that the reference has nothing of ours. Returns the path's description."""
     examples, engine = tiny.forest(longest=50), prepared(run, quantization="none")
     loss, gradients = our_gradients(engine, examples, recomputing)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        stock = PeftModel.from_pretrained(stock_model(model, kind), run.path / "adapter", is_trainable=True).eval()
-    remark = ""
-    if any("missing adapter keys" in str(warning.message) for warning in caught):
-        remark, saved = "; stock PEFT loses some of its own keys when it loads them", weights(run)
-        for name, tensor in get_peft_model_state_dict(stock, save_embedding_layers=False).items():
-            tensor.copy_(saved[name])
+    stock, remark = stock_tuned(kind, model, run)
     check("the loss", abs(loss / stock_loss(stock, examples, backward=True) - 1), tolerance)
     expected = {name: gradient for name, gradient in tiny.gradients(stock).items() if engine.base.is_text(name)}
     least = 0.05 * torch.stack([gradient.norm() for gradient in expected.values()]).median()  # or it is only rounding
@@ -90,13 +96,26 @@ def compare_with_stock(kind, model, run, tolerance, recomputing=None):
     return f"{engine.paths}{remark}"
 
 
-def compare_export(kind, run, folder):
-    """For the closer tokens, since rounding to 16 bits sends a few to other experts. Unrounded weights are 0.1 away."""
-    ids = torch.arange(4, 300, 7)[None]
-    exported = stock_model(qlora_kit.export(run, folder / "merged", check=False).path, kind)
-    trained = qlora_kit.load(run, dtype="float32").model
-    got, expected = (model(input_ids=ids, use_cache=False).logits[0].clamp(min=-100) for model in (exported, trained))
-    check("the merged export", ((got - expected).norm(dim=1) / expected.norm(dim=1)).quantile(0.25), 0.03)
+@torch.no_grad()
+def compare_export(kind, model, run, folder):
+    """Some tiny models feel even a rounding to 16 bits, so stock PEFT's merged model is rounded alike."""
+
+    def logits(model):
+        return model(input_ids=torch.arange(4, 300, 7)[None], use_cache=False).logits[0].clamp(min=-100)
+
+    def exported(onto):
+        return logits(stock_model(qlora_kit.export(run, folder / onto, onto=onto, check=False).path, kind))
+
+    def distance(got, expected):
+        """Of the closer tokens, since the last bit may send one to another expert, and upset those after it."""
+        return ((got - expected).norm(dim=1) / expected.norm(dim=1)).quantile(0.25)
+
+    stock = stock_tuned(kind, model, run)[0].merge_and_unload()
+    for parameter in (parameter for parameter in stock.parameters() if parameter.dim() > 1):
+        parameter.copy_(parameter.bfloat16())
+    original, trained = exported("original"), logits(qlora_kit.load(run, dtype="float32").model)
+    check("the export onto the original weights", distance(original, logits(stock)), 2e-3)
+    check("the merged export", distance(exported("dequantized"), trained), distance(original, trained) / 4)
 
 
 def try_family(kind):
@@ -118,7 +137,7 @@ def try_family(kind):
             run = qlora_kit.train(config_for(model, folder))
             path = compare_with_stock(kind, model, run, tolerance=3e-4)  # sharp attention leaves 1e-4 of rounding
             try:
-                compare_export(kind, run, folder)
+                compare_export(kind, model, run, folder)
             except qlora_kit.UserError as error:
                 path += f"; no export: {error}"
         except qlora_kit.UserError as error:

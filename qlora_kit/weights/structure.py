@@ -46,7 +46,7 @@ def build_skeleton(repo: Repo, config: Any, auto_class: Any) -> nn.Module:
         ends = None, None
     if not all(hasattr(end, "weight") for end in ends):
         raise UserError(f"{refusal}: it has no single table of tokens, or no head that predicts them.")
-    return skeleton
+    return skeleton.to("meta")  # a few families make real, random parameters even so, which would pass for weights
 
 
 def decoder_of(model: nn.Module) -> nn.Module:

@@ -20,7 +20,7 @@ import tiny
 from driving import adapter_bytes, interrupted, losses, prepared
 
 TODAYS = "qwen3_5 qwen3_vl gemma3 gemma4 mistral3 muse_glimmer lfm2 granitemoehybrid nemotron_h".split()
-PATHS = dict.fromkeys([*TODAYS, "falcon_h1", "gpt_oss", "deepseek_v3", "phimoe"], "packed")
+PATHS = dict.fromkeys([*TODAYS, "falcon_h1", "gpt_oss", "deepseek_v3", "phimoe", "diffllama"], "packed")
 PATHS |= dict.fromkeys(["llama4", "bloom"], "packed, with padded attention")
 
 
@@ -35,7 +35,8 @@ def test_loss_gradients_adapter_and_export_agree_with_stock(tmp_path, kind):
     for recomputing in (None, Recomputation(2, slices=2)):
         path = sweep.compare_with_stock(kind, config["model"], run, 1e-4, recomputing)
         assert path.partition("; not with our")[0] == PATHS[kind]
-    sweep.compare_export(kind, run, tmp_path)
+    assert "stock PEFT loses" not in path
+    sweep.compare_export(kind, config["model"], run, tmp_path)
 
 
 def test_chunked_windows(tmp_path):
