@@ -8,6 +8,7 @@ import json
 import resource
 import sys
 import time
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
@@ -28,17 +29,18 @@ SETTINGS: dict[str, dict[str, Any]] = {
 def prepare(folder: Path, config: dict[str, Any]) -> None:
     """Write the examples and the starting adapter, and count the arithmetic that the kit really does."""
     import torch
-    from peft import LoraConfig, get_peft_model
 
     import qlora_kit
+    from qlora_kit.adapters.attaching import new_adapter
     from qlora_kit.packing import build_pack
     from qlora_kit.ranks import own_backend
     from qlora_kit.training.setup import TrainingSetup
 
     device = own_backend().device
     setup = TrainingSetup(qlora_kit.load_config(config), own_backend())
-    shape, rank = setup.base.text_config, setup.config.lora.r
+    shape = setup.base.text_config
     weights = sum(module.weight.numel() for module in setup.base.linears.values())
+    weights += sum(stack[0].numel() * setup.base.active_experts for stack in setup.base.stacks.values())
     attention = sum(m.in_features for name, m in setup.base.linears.items() if name.endswith(".o_proj"))
     steps = []
     with (folder / "examples.jsonl").open("w") as file:
@@ -58,8 +60,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
             )
 
     torch.manual_seed(0)
-    lora = LoraConfig(task_type="CAUSAL_LM", r=rank, lora_alpha=2 * rank, target_modules="all-linear")
-    adapted = get_peft_model(setup.base.skeleton, lora)
+    adapted = new_adapter(deepcopy(setup.base.skeleton), setup.base, setup.config.lora, [], seed=0)
     for name, parameter in list(adapted.named_parameters()):
         if parameter.requires_grad:
             value = torch.zeros(parameter.shape)

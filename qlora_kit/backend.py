@@ -29,10 +29,12 @@ class Backend(ABC):
     slice_rows: int  # of an MLP that runs in slices
     overhead_rows: int  # what a pass costs however small: decompression and launches
     ample_rows: int  # past which a larger pack gains nothing, unless a long prefix is shared
+    expert_padding: float  # the share of a batch of experts' rows that may be padding, to save starting another
     # And in elements
     head_logits: int  # in a chunk of the head: enough that its product is not bound by reading the weights
     lean_head_logits: int
     block_elements: int  # of the values in the chunks of a recurrence that are computed together
+    expert_elements: int  # of the experts' weights that are decompressed at a time
     cache_elements: int | None  # that elementwise steps take at a time, where a cache rewards that
 
     # Allocators hold more than is live, since freed blocks don't fit all later requests.
@@ -92,8 +94,9 @@ class Backend(ABC):
 
 class Cpu(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 144, 512, 140, 2048
+    expert_padding = 0.1
     head_logits, lean_head_logits, cache_elements = 2**25, 2**22, 2**20
-    block_elements = 2**18
+    block_elements, expert_elements = 2**18, 2**22
     least_slack, wanted_slack = 1.16, 1.23  # memory that is handed back must be faulted in again
     has_own_memory = has_fused_norm = is_asynchronous = False
 
@@ -155,8 +158,9 @@ class Cpu(Backend):
 
 class Cuda(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 512, 2048, 1500, 16384
+    expert_padding = 0.2
     head_logits, lean_head_logits, cache_elements = 2**27, 2**25, None
-    block_elements = 2**21
+    block_elements, expert_elements = 2**21, 2**26
     least_slack = wanted_slack = 1.08
     has_own_memory = has_fused_norm = is_asynchronous = True
     capability: tuple[int, int]

@@ -81,6 +81,7 @@ class Lora(Section):
     alpha: Annotated[Number, Field(gt=0, le=10**5)] = 32
     dropout: Annotated[Number, Field(ge=0, lt=1)] = 0.0
     target_modules: Annotated[Words, Field(min_length=1)] = ["all-linear"]
+    expert_r: Annotated[Whole, Field(gt=0, le=4096)] | None = None
     rslora: bool = False
     init_from: str | None = None
 

@@ -49,7 +49,7 @@ class ModelSource:
         trained = provenance if repo.is_adapter else None
         settings = trained.quantization if trained else Quantization(type="none")
         changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
-        base = Base(origin, settings.model_copy(update=changes), backend, settings.compute_dtype if trained else None)
+        base = _as_trained(origin, settings.model_copy(update=changes), backend, trained)
         if trained and not trained.is_of(base):
             if base_now:
                 raise UserError(f"{base_now} is not the model that '{name}' was trained on, which was {trained.base}.")
@@ -67,8 +67,7 @@ class ModelSource:
 
     def on_cpu(self, dtype: str) -> "ModelSource":
         settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})
-        trained_in = self.provenance.quantization.compute_dtype if self.provenance else None
-        return replace(self, base=Base(self.base.repo, settings, backend_of("cpu"), trained_in))
+        return replace(self, base=_as_trained(self.base.repo, settings, backend_of("cpu"), self.provenance))
 
     def load(self, fp8_kernels: bool = False) -> "LoadedModel":
         if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):
@@ -78,6 +77,12 @@ class ModelSource:
         Budget(self.base.backend).place_lookups(self.base, self.base.backend.free_memory())
         model = load_model(self.base, fp8_kernels)
         return LoadedModel(self, model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
+
+
+def _as_trained(repo: Repo, settings: Quantization, backend: Backend, trained: Provenance | None) -> Base:
+    if not trained:
+        return Base(repo, settings, backend)
+    return Base(repo, settings, backend, trained.quantization.compute_dtype, trained.plain_experts)
 
 
 def _base_of(adapter: Repo, provenance: Provenance | None, base_now: str | None) -> Repo:
@@ -127,5 +132,7 @@ class LoadedModel:
         have, want = ((b.repo.name, b.repo.revision, b.quantization.model_dump()) for b in (self.base, wanted))
         if self.adapted or have != want:
             raise UserError(f"`base` must be the config's model without an adapter: {want}. It is {have}.")
+        if wanted.plain_experts and wanted.experts:
+            raise UserError("This run's experts were trained in 16 bits, so it loads its own base. Leave `base` out.")
         self.engine = self._new_engine()
         return self.model

@@ -8,15 +8,17 @@ from typing import Any
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
+from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from qlora_kit.adapters.on_experts import apply_as_factors
 from qlora_kit.adapters.own_weights import OwnWeights
-from qlora_kit.adapters.renaming import own_name, targets_pattern, with_own_names
-from qlora_kit.adapters.targets import targeted_layers
+from qlora_kit.adapters.renaming import own_name, targets_of, with_own_names
+from qlora_kit.adapters.targets import expert_rank, targeted_layers, targeted_stacks
 from qlora_kit.config import Lora
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
@@ -34,16 +36,33 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora.r,
-        lora_alpha=int(lora.alpha) if lora.alpha == int(lora.alpha) else lora.alpha,
-        lora_dropout=lora.dropout,
+        lora_alpha=_tidy(lora.alpha),
         use_rslora=lora.rslora,
-        target_modules=targets_pattern(base, list(layers)),
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
         trainable_token_indices={n: list(new_ids) for n, m in model.named_modules() if m in ends} if new_ids else None,
+        **targets_of(base, list(layers)),
+        **_on_experts(base, lora),
     )
     with torch.random.fork_rng(devices=[]):  # PEFT draws on the host, so every device starts alike
         torch.default_generator.manual_seed(seed)
-        return _attach(model, config, base, {})
+        return _attach(model, config, base, {}, lora.dropout)
+
+
+def _on_experts(base: Base, lora: Lora) -> dict[str, Any]:
+    """Their alpha gives them the other layers' scale, since servers know only one."""
+    stacks, rank = targeted_stacks(base, lora.target_modules), expert_rank(base, lora)
+    names = sorted({".".join(name.split(".")[-2:]) for name in stacks})
+    parameters = [name for name, _ in base.skeleton.named_parameters() if name.endswith(tuple(f".{n}" for n in names))]
+    alpha = lora.alpha * (rank / lora.r) ** (0.5 if lora.rslora else 1)
+    return {
+        "target_parameters": (names if set(parameters) == set(stacks) else sorted(stacks)) or None,
+        "rank_pattern": dict.fromkeys(names, rank),
+        "alpha_pattern": dict.fromkeys(names, _tidy(alpha)),
+    }
+
+
+def _tidy(number: float) -> float:
+    return int(number) if number == int(number) else number
 
 
 @contextmanager
@@ -90,10 +109,10 @@ def load_adapter(model: nn.Module, base: Base, adapter: Repo, dropout: float = 0
     """On a model without weights, the adapter's are loaded all the same."""
     config = read_config(adapter)
     weights = with_own_names(base, config, read_weights(adapter))
-    config.inference_mode, config.lora_dropout = False, dropout
+    config.inference_mode = False
     resize_vocabulary(model, vocabulary_of(base, config, read_shapes(adapter)))
     try:
-        tuned = _attach(model, config, base, weights)
+        tuned = _attach(model, config, base, weights, dropout)
     except ValueError as error:
         raise UserError(f"The adapter '{adapter.name}' doesn't match {base.repo.name}: {error}") from None
     expected = get_peft_model_state_dict(tuned, save_embedding_layers=False)
@@ -168,12 +187,18 @@ def with_rows(weight: torch.Tensor, size: int) -> torch.Tensor:
     return torch.cat([weight, weight.mean(0).expand(size - len(weight), -1)])
 
 
-def _attach(model: nn.Module, config: LoraConfig, base: Base, weights: dict[str, torch.Tensor]) -> PeftModel:
+def _attach(
+    model: nn.Module, config: LoraConfig, base: Base, weights: dict[str, torch.Tensor], dropout: float
+) -> PeftModel:
+    config.lora_dropout = 0 if config.target_parameters else dropout  # PEFT refuses the two together
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path|fan_in_fan_out).*")
         tuned = get_peft_model(model, config, revision=base.repo.revision)
     tuned.own_weights = OwnWeights(tuned, weights)
-    for module in tuned.modules():
+    apply_as_factors(tuned)
+    for module in list(tuned.modules()):
+        if dropout != config.lora_dropout and isinstance(module, LoraLayer) and not isinstance(module, ParamWrapper):
+            module.lora_dropout["default"] = nn.Dropout(dropout)
         if isinstance(module, ModulesToSaveWrapper):
             _compute_in_float32(module.modules_to_save["default"], base.dtype)
         for name, parameter in list(module.named_parameters(recurse=False)):

@@ -40,4 +40,4 @@ def innermost(module: nn.Module) -> nn.Module:
         return module.modules_to_save["default"]
     if isinstance(module, TrainableTokensWrapper):
         return module.token_adapter.base_layer
-    return getattr(module, "base_layer", module)
+    return module.get_base_layer() if isinstance(module, LoraLayer) else module

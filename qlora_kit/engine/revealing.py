@@ -9,6 +9,8 @@ from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
 
 from qlora_kit.adapters.applying import factors_of
+from qlora_kit.adapters.on_experts import is_on_stack
+from qlora_kit.weights.experts import has_our_routine, stack_of
 from qlora_kit.weights.quantized import dense_weight, is_linear
 from qlora_kit.weights.structure import decoder_layers
 
@@ -56,10 +58,16 @@ def made_up_adapters(model: nn.Module, wanted: bool) -> Iterator[dict[str, Tenso
             a, b = factors.a.data, factors.b.data
             b.copy_(torch.randn(b.shape, generator=generator))
             size_of_term = factors.scale * a.norm() * len(b) ** 0.5  # of s B A, since B's elements have variance 1
-            size_of_weight = dense_weight(layer.base_layer, model.dtype).norm() if is_linear(layer.base_layer) else 1
-            b *= ADAPTER_SHARE * size_of_weight / size_of_term
+            b *= ADAPTER_SHARE * _size_of_weight(layer, model.dtype) / size_of_term
         yield {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad and wanted}
     finally:
         for layer in blank:
             layer.lora_B["default"].weight.data.zero_()
         model.zero_grad()
+
+
+def _size_of_weight(layer: LoraLayer, dtype: torch.dtype) -> Tensor | float:
+    if is_on_stack(layer) and has_our_routine(layer.get_base_layer()):
+        stack = stack_of(layer.get_base_layer(), layer.parameter_name)
+        return stack.dense([0]).float().norm() * stack.count**0.5
+    return dense_weight(layer.base_layer, dtype).norm() if is_linear(layer.base_layer) else 1

@@ -90,13 +90,23 @@ class HollowEmbedding(Hollow):
 
 
 class HollowExperts(Hollow):
-    """For each of its experts, a token keeps the outputs of the products, and the activation between them."""
+    """It takes the memory that kernels/experts.py does. Llama 4 gives it a row for each expert and token."""
+
+    def __init__(self, module: nn.Module, manner: Manner, padding: float):
+        super().__init__(module, manner)
+        self.padding = padding
 
     def forward(self, x: Tensor, chosen: Tensor | None = None, *others: Tensor, **options: Any) -> Tensor:
-        stacks = [shape for shape in self.shapes.values() if len(shape) == 3]  # [experts, out, in]
-        width = sum(shape[1] for shape in stacks) + stacks[-1][2]
-        kept = self.manner.numbers(len(x) if chosen is None else chosen.numel(), width).requires_grad_()
-        return Keeping.apply(self.manner.numbers(*x.shape), None, x, kept * 1)
+        up = next(shape for shape in self.shapes.values() if len(shape) == 3)
+        width, inner = x.shape[-1], up[1:].numel() // x.shape[-1]
+        slots = len(x) if chosen is None else int(chosen.numel() * (1 + self.padding))
+
+        def in_backward() -> list[Tensor]:
+            """A gradient for each slot, and what the largest batch needs."""
+            return [self.manner.numbers(slots, width), self.manner.numbers(len(x), 2 * width + 3 * inner)]
+
+        kept = self.manner.numbers(slots, inner if hasattr(self, "has_gate") else 2 * inner + width)
+        return Keeping.apply(self.manner.numbers(*x.shape), in_backward, x, kept)
 
 
 @dataclass
@@ -129,7 +139,7 @@ class Sketch:
             elif isinstance(module, nn.Embedding):
                 self.model.set_submodule(name, HollowEmbedding(module, manner))
             elif name.endswith("experts") and any(p.dim() == 3 for p in module.parameters(recurse=False)):
-                self.model.set_submodule(name, HollowExperts(module, manner))
+                self.model.set_submodule(name, HollowExperts(module, manner, base.backend.expert_padding / 2))
             elif manner.has_values and isinstance(vars(module).get("chunk_size"), int):
                 module.chunk_size = 4  # or a scan pads our few tokens to hundreds
         blank_towers(self.model, base.towers, torch.zeros((), dtype=manner.dtype))

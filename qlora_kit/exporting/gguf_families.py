@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from qlora_kit.errors import UserError
 from qlora_kit.exporting.gguf_vocabulary import CONVERTER
+from qlora_kit.weights.structure import experts_of
 
 # Of the language model, without its weights. Each may also give tensors that the checkpoint doesn't have.
 Settings = Callable[[gguf.GGUFWriter, nn.Module], dict[str, Tensor] | None]
@@ -39,7 +40,7 @@ def _one_kind_of_head(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
     config, width = decoder.config, next(_attentions(decoder)).head_dim
     rope = config.rope_parameters
     writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_feed_forward_length(config.intermediate_size)
+    writer.add_feed_forward_length(getattr(config, "intermediate_size", None) or config.moe_intermediate_size)
     writer.add_key_length(width)
     writer.add_value_length(width)
     writer.add_rope_dimension_count(int(width * rope.get("partial_rotary_factor", 1)))
@@ -89,6 +90,26 @@ def _delta_net(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
     writer.add_ssm_group_count(config.linear_num_key_heads)
     writer.add_ssm_time_step_rank(config.linear_num_value_heads)
     writer.add_ssm_inner_size(config.linear_num_value_heads * config.linear_value_head_dim)
+
+
+def _experts(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config, experts = decoder.config, list(experts_of(decoder).values())
+    if len(experts) != len(decoder.layers) or not getattr(config, "norm_topk_prob", True):
+        raise _refuse("routing, or its layers without experts")
+    count, _, inner = experts[0].down_proj.shape
+    writer.add_expert_count(count)
+    writer.add_expert_used_count(config.num_experts_per_tok)
+    writer.add_expert_feed_forward_length(inner)
+    if shared := getattr(config, "shared_expert_intermediate_size", None):
+        writer.add_expert_shared_feed_forward_length(shared)
+
+
+def _granite_scales(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
+    config = decoder.config
+    writer.add_attention_scale(config.attention_multiplier)
+    writer.add_embedding_scale(config.embedding_multiplier)
+    writer.add_residual_scale(config.residual_multiplier)
+    writer.add_logit_scale(config.logits_scaling)
 
 
 def _gemma_windows(writer: gguf.GGUFWriter, decoder: nn.Module) -> None:
@@ -167,6 +188,11 @@ FAMILIES = {  # by the language model's type
     "qwen3_5_text": Family(
         "qwen35", (_one_kind_of_head, _rope, _delta_net), (_norms_with_their_one, _delta_net_tensors)
     ),
+    "qwen3_moe": Family("qwen3moe", (_one_kind_of_head, _rope, _experts)),
+    "qwen3_5_moe_text": Family(
+        "qwen35moe", (_one_kind_of_head, _rope, _delta_net, _experts), (_norms_with_their_one, _delta_net_tensors)
+    ),
+    "granitemoe": Family("granitemoe", (_one_kind_of_head, _rope, _granite_scales, _experts), (_adjacent_pairs,)),
     "gemma3_text": Family(
         "gemma3", (_one_kind_of_head, _gemma_windows, _gemma3), (_norms_with_their_one,), "gelu_pytorch_tanh"
     ),

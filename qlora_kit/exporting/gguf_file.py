@@ -1,5 +1,6 @@
 """One GGUF file for llama.cpp."""
 
+import re
 import shutil
 import subprocess
 import tempfile
@@ -64,9 +65,9 @@ def _write(path: Path, model: ModelSource, merged: Merged, provenance: Provenanc
     with tempfile.TemporaryFile(dir=path.parent) as writer.temp_file:
         writer.use_temp_file = True
         for name, tensor in chain(made.items(), _tensors(merged, family)):
-            is_exact = tensor.dim() == 1 or "conv1d" in name
-            stored_as = gguf.GGMLQuantizationType["F32" if is_exact else "BF16" if tensor.shape[1] % 32 else kind]
-            pieces = [tensor] if is_exact else tensor.split(max(1, PIECE // tensor.shape[1]))
+            is_exact = tensor.dim() == 1 or "conv1d" in name or "ffn_gate_inp" in name  # the last is a router
+            stored_as = gguf.GGMLQuantizationType["F32" if is_exact else "BF16" if tensor.shape[-1] % 32 else kind]
+            pieces = [tensor] if is_exact else tensor.split(max(1, PIECE // tensor[0].numel()))
             data = np.concatenate([gguf.quants.quantize(piece.float().numpy(), stored_as) for piece in pieces])
             writer.add_tensor(name, data, raw_dtype=stored_as)
         writer.write_header_to_file()
@@ -78,18 +79,25 @@ def _write(path: Path, model: ModelSource, merged: Merged, provenance: Provenanc
 def _tensors(merged: Merged, family: Family) -> Iterator[tuple[str, Tensor]]:
     """The language model's, under llama.cpp's names."""
     base = merged.base
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.architecture.upper()], base.text_config.num_hidden_layers)
+    architecture = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == family.architecture)
+    names = gguf.get_tensor_name_map(architecture, base.text_config.num_hidden_layers)
     decoder, head = (base.name_of(m) for m in (decoder_of(base.skeleton), base.skeleton.get_output_embeddings()))
-    keys = [key for key in merged.keys if merged.is_trained_with(key)]
+    keys = [key for key in merged.keys if merged.is_trained_with(key) and key not in merged.stack_of_key]
     for key, tensor in merged.tensors(progress("Merging", "tensors", keys)):
         own = merged.names.get(key, key).replace(decoder, "model", 1).replace(head, "lm_head", 1)
         own = own.replace("dt_bias", "dt_proj.bias").replace("layer_scalar", "layer_scalar.weight")
+        own = own.replace("block_sparse_moe.router.weight", "block_sparse_moe.gate.weight")
         name = names.get_name(own, try_suffixes=(".weight", ".bias"))
         if name is None:
             raise UserError(f"GGUF has no place for the tensor {key}. {CONVERTER}")
         for change in family.changes:
             tensor = change(name, tensor.float() if tensor.dim() == 1 else tensor, base.text_config)
-        yield name, tensor
+        yield name, tensor[0] if "ffn_gate_inp_shexp" in name else tensor
+    for stack in progress("Merging", "stacks of experts", merged.files) if merged.files else ():
+        layer, whole = re.findall(r"\d+", stack)[-1], merged.stack(stack)
+        parts = ("down",) if stack.endswith("down_proj") else ("gate", "up")
+        for part, tensor in zip(parts, whole.chunk(len(parts), 1), strict=True):
+            yield f"blk.{layer}.ffn_{part}_exps.weight", tensor
 
 
 def _add_shape(writer: gguf.GGUFWriter, base: Base, family: Family, vocabulary: int) -> None:

@@ -12,10 +12,13 @@ from transformers.pytorch_utils import Conv1D
 
 from qlora_kit.adapters.attaching import load_adapter, with_rows
 from qlora_kit.adapters.merging import innermost, merged_bias, merged_weight
+from qlora_kit.adapters.on_experts import is_on_stack, merged_expert
 from qlora_kit.errors import UserError
 from qlora_kit.models import ModelSource
 from qlora_kit.weights.loading import LEGACY_BUFFERS
 from qlora_kit.weights.rounding import quantize
+from qlora_kit.weights.stack_files import in_4bit, read_expert, stack_files
+from qlora_kit.weights.stacks import Stack
 from qlora_kit.weights.structure import decoder_layers
 
 
@@ -44,7 +47,12 @@ class Merged:
         self.is_untied = base.is_tied and any(isinstance(end, LoraLayer | ModulesToSaveWrapper) for end in adapted_ends)
         if base.is_tied:
             self._place_tied_head()
+        self.files = stack_files(base)
+        self.stack_of_key = {key: name for name, file in self.files.items() for key in file.keys}
+        self._rounded: tuple[str, Stack] | None = None  # the latest
         self.keys = list(self.sources)
+        if self.files:  # so that a stack's experts come together
+            self.keys.sort(key=lambda key: self.stack_of_key.get(key, key))
         self.layers = {
             key: name.removesuffix(".weight") for key, name in self.names.items() if name.endswith(".weight")
         }
@@ -62,6 +70,8 @@ class Merged:
     def _check_that_all_has_a_place(self) -> None:
         placed = set(self.layers.values())
         for name, module in self.adapted.named_modules():
+            if is_on_stack(module) and f"{name.removesuffix('.base_layer')}.{module.parameter_name}" in self.files:
+                continue
             if isinstance(module, LoraLayer) and (name not in placed or hasattr(module, "parameter_name")):
                 raise UserError(f"Can't merge the adapter of {name}: the base has no tensor for that layer alone.")
             lacks_bias = f"{name}.bias" not in self.base.keys
@@ -69,18 +79,24 @@ class Merged:
                 raise UserError(f"Can't merge the adapter of {name}: it has a bias, and the base's layer has none.")
         stack = decoder_layers(self.base.skeleton)[0]
         unplaced = [name for name in self.base.linears if name.startswith(stack) and name not in placed]
+        unplaced += [name for name in self.base.stacks if name not in self.files]
         if self.rounds and unplaced:
             raise UserError(f"Can't find the checkpoint's tensor for {unplaced[0]}. Export with --onto original.")
 
     def size(self, key: str) -> int:
         """About, in bytes."""
+        if file := self.files.get(self.stack_of_key.get(key, "")):
+            return file.shape.numel() // len(file.keys) * self.dtype.itemsize
         if key not in self.layers:
             return math.prod(self.base.reader.stored_shape(key)) * self.dtype.itemsize
         return self.base.skeleton.get_submodule(self.layers[key]).weight.numel() * self.dtype.itemsize
 
     def tensors(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for key in keys:
-            tensor = self._merged(key) if key in self.names else self.base.reader.dense(key)
+            if key in self.stack_of_key:
+                tensor = self._of_experts(key)
+            else:
+                tensor = self._merged(key) if key in self.names else self.base.reader.dense(key)
             is_wide = tensor.is_floating_point() and tensor.dim() > 1  # norms and biases cost nothing to keep exact
             is_cast = is_wide and (self.is_trained_with(key) or self.base.reader.is_encoded(key))
             yield key, (tensor.to(self.dtype) if is_cast else tensor).contiguous()
@@ -90,9 +106,37 @@ class Merged:
         name = self.names.get(key) or self.base.destinations.get(key, ("", False))[0]
         return bool(name) and self.base.is_text(name)
 
+    def expert(self, name: str, number: int) -> Tensor:
+        """One of a stack, as the model has it."""
+        base, file, (module, _, part) = self.base, self.files[name], name.rpartition(".")
+        if not (self.rounds and name in base.stacks):
+            frozen = read_expert(base, file, number)
+        else:
+            if not self._rounded or self._rounded[0] != name:
+                experts = (read_expert(base, file, each) for each in range(file.shape[0]))
+                self._rounded = name, in_4bit(base, experts, file.shape, torch.device("cpu"))
+            frozen = self._rounded[1].dense([number])[0]
+        return merged_expert(self.adapted.get_submodule(module), part, number, frozen).to(self.dtype)
+
+    def _of_experts(self, key: str) -> Tensor:
+        name = self.stack_of_key[key]
+        file = self.files[name]
+        if not file.fused:
+            number, own = next((number, own) for number, own in enumerate(file.separate) if key in own)
+            return self.expert(name, number).chunk(len(own))[own.index(key)].clone()
+        return self.stack(name).mT if file.is_turned else self.stack(name)
+
+    def stack(self, name: str) -> Tensor:
+        stack = torch.empty(self.files[name].shape, dtype=self.dtype)
+        for number in range(len(stack)):
+            stack[number] = self.expert(name, number)
+        return stack
+
     def _merged(self, key: str) -> Tensor:
         layer, _, part = self.names[key].rpartition(".")
-        module, frozen = self.adapted.get_submodule(layer), self.base.skeleton.get_submodule(layer)
+        module, frozen = self.adapted, self.base.skeleton.get_submodule(layer)
+        for child in layer.split(".") if layer else ():
+            module = getattr(innermost(module), child)
         own = getattr(innermost(module), part)
         tensor = self.base.reader.dense(self.sources[key]) if own.is_meta else own.detach()
         if part != "weight":

@@ -1,20 +1,17 @@
 """A transformers model folder, in 16 bits or as compressed-tensors FP8; or a PEFT adapter's."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import split_state_dict_into_shards_factory
 from safetensors.torch import save_file
-from torch import Tensor, nn
 
 from qlora_kit.adapters.attaching import WEIGHTS, read_config, read_weights
 from qlora_kit.adapters.renaming import with_own_names
 from qlora_kit.console import progress
-from qlora_kit.errors import UserError
+from qlora_kit.exporting.compressed import Conversion, as_fp8
 from qlora_kit.exporting.merge import Merged
 from qlora_kit.hub import Repo
 from qlora_kit.models import ModelSource
@@ -23,8 +20,6 @@ from qlora_kit.weights.base import Base
 
 SMALLEST_SHARD = 2**27
 PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-
-Conversion = Callable[[Iterable[tuple[str, Tensor]]], Iterator[tuple[str, Tensor]]]
 
 
 def write_standard(folder: Path, model: ModelSource, merged: Merged, fp8: bool) -> None:
@@ -39,7 +34,7 @@ def write_standard(folder: Path, model: ModelSource, merged: Merged, fp8: bool) 
     text["vocab_size"] = merged.vocabulary
     convert: Conversion = iter
     if fp8:
-        convert, config["quantization_config"] = _as_fp8(merged)
+        convert, config["quantization_config"] = as_fp8(merged)
     _write_shards(folder, merged, convert)
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     for name in PROCESSOR_FILES if model.base.towers else ():
@@ -79,39 +74,3 @@ def _write_shards(folder: Path, merged: Merged, convert: Conversion) -> None:
     if layout.is_sharded:
         index = {"metadata": {"total_size": total}, "weight_map": places}
         (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
-
-
-def _as_fp8(merged: Merged) -> tuple[Conversion, dict[str, Any]]:
-    """A scale for each output channel, and activations scaled token by token at inference: it needs no calibration."""
-    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme, quantize
-    from compressed_tensors.quantization.utils import calculate_qparams
-
-    base = merged.base
-    if any(type(module) is not nn.Linear for module in base.linears.values()):
-        raise UserError(
-            "FP8 export is for models made of plain linear layers. Export `merged`, and use llm-compressor."
-        )
-    layers = {name for name in merged.layers.values() if name in base.linears}
-    scheme = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
-    scheme.format = "float-quantized"
-    ignore = [name for name, m in base.skeleton.named_modules() if isinstance(m, nn.Linear) and name not in layers]
-    # Servers match these against the checkpoint's names. Experts are linear layers to them, and stay in 16 bits.
-    ignore += [
-        key.removesuffix(".weight")
-        for key, layer in merged.layers.items()
-        if layer in ignore and key != f"{layer}.weight"
-    ]
-    ignore += [r"re:.*\.experts(\..*)?$"] if base.has_experts else []
-    config = QuantizationConfig(
-        config_groups={"group_0": scheme}, format=scheme.format, ignore=ignore, quantization_status="compressed"
-    )
-
-    def converted(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in tensors:
-            if merged.layers.get(name) in layers:
-                scale = calculate_qparams(tensor.amin(1, True), tensor.amax(1, True), scheme.weights)[0]
-                yield f"{name}_scale", scale
-                tensor = quantize(tensor.float(), scale.float(), None, scheme.weights, torch.float8_e4m3fn)
-            yield name, tensor
-
-    return converted, config.model_dump(mode="json")

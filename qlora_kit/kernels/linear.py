@@ -4,15 +4,15 @@
 
 The backward pass decompresses W again, so no dense copy outlives its product. The adapter's term is written first
 and the base product accumulates onto it, which saves a pass over y. Layers that read the same x share one x A'.
+For a batch of experts, every matrix has one more dimension in front.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
 
 @dataclass
@@ -25,7 +25,8 @@ class Factors:
 
     def merged_into(self, weight: Tensor) -> Tensor:
         """W + s B A, in float32."""
-        return torch.addmm(weight.float(), self.b.detach().float(), self.a.detach().float(), alpha=self.scale)
+        merged = weight.to(torch.float32, copy=True)
+        return _add_product(merged, self.b.detach().float(), self.a.detach().float(), alpha=self.scale)
 
 
 @dataclass
@@ -59,57 +60,93 @@ def project(x: Tensor, projections: Sequence[Projection], row_keys: Tensor | Non
     return outputs if x.dim() == 2 else [y.view(*x.shape[:-1], -1) for y in outputs]
 
 
+class Kept(NamedTuple):
+    """For the backward pass, besides x. Both A and x A' are those of all the group's adapters, side by side."""
+
+    a: Tensor | None
+    low: Tensor | None
+    every_b: Sequence[Tensor]
+
+
+def forward_of(x: Tensor, group: Sequence[Projection], row_keys: Tensor | None = None) -> tuple[list[Tensor], Kept]:
+    every_a = [p.factors.a for p in group if p.factors]
+    mask, boost = _dropped(group, row_keys)
+    a, low, lows, every_b = None, None, [], []
+    if every_a:
+        a = _joined(every_a, -2).to(x.dtype)
+        low = _product(x if mask is None else x * mask, a.mT)
+        lows = _parted(low, group, -1)
+    outputs = []
+    for p in group:
+        if p.factors:
+            every_b.append(p.factors.b.to(x.dtype))
+            y = _product(lows.pop(0), every_b[-1].mT)
+            _add_product(y, x, p.weight(x.dtype).mT, beta=p.factors.scale * boost)
+        else:
+            y = _product(x, p.weight(x.dtype).mT)
+        outputs.append(y if p.bias is None else y.add_(p.bias))
+    return outputs, Kept(a, low, every_b)
+
+
+def backward_of(
+    x: Tensor | None,
+    group: Sequence[Projection],
+    kept: Kept,
+    dys: Sequence[Tensor],
+    needs_dx: bool = True,
+    row_keys: Tensor | None = None,
+) -> Tensor | None:
+    """Adds dA and dB to the adapters' gradients, and returns dx."""
+    dx = None
+    if kept.a is not None:
+        mask, boost = _dropped(group, row_keys)
+        adapted = [(p.factors, dy) for p, dy in zip(group, dys, strict=True) if p.factors]
+        dlows = []
+        for (factors, dy), b, low in zip(adapted, kept.every_b, _parted(kept.low, group, -1), strict=True):
+            dlows.append(_add_product(torch.empty_like(low), dy, b, beta=0, alpha=factors.scale * boost))
+            add_gradient(factors.b, _product(low.mT, dy).mT, factors.scale * boost)
+        dlow = _joined(dlows, -1)
+        every_da = _product(dlow.mT, x if mask is None else x * mask)
+        for (factors, _), da in zip(adapted, _parted(every_da, group, -2), strict=True):
+            add_gradient(factors.a, da, 1)
+        if needs_dx:
+            dx = _product(dlow, kept.a) if mask is None else _product(dlow, kept.a).mul_(mask)
+    if needs_dx:
+        for p, dy in zip(group, dys, strict=True):
+            dx = _product(dy, p.weight(dy.dtype)) if dx is None else _add_product(dx, dy, p.weight(dy.dtype))
+    return dx
+
+
 class _Project(torch.autograd.Function):
     """It adds to the adapters' `grad` itself, which casts, scales and adds in one operation."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, group: Sequence[Projection], row_keys: Tensor | None, *every_a: Tensor) -> Any:
-        dropout = None if row_keys is None else group[0].dropout
-        ctx.group, ctx.dropout, ctx.ranks = group, dropout, [a.shape[0] for a in every_a]
-        ctx.boost = 1 / (1 - dropout.rate) if dropout else 1
-        a, low, lows, every_b = None, None, [], []
-        if every_a:
-            a = _joined(every_a, 0).to(x.dtype)
-            low = linear(x * dropout.kept(row_keys) if dropout else x, a)
-            lows = _parted(low, ctx.ranks, 1)
-        outputs = []
-        for p in group:
-            if p.factors:
-                every_b.append(p.factors.b.to(x.dtype))
-                y = linear(lows.pop(0), every_b[-1])
-                y.addmm_(x, p.weight(x.dtype).T, beta=p.factors.scale * ctx.boost)
-            else:
-                y = linear(x, p.weight(x.dtype))
-            outputs.append(y if p.bias is None else y.add_(p.bias))
-        ctx.save_for_backward(x if every_a else None, low, row_keys, a, *every_b)
+        outputs, kept = forward_of(x, group, row_keys)
+        ctx.group = group
+        ctx.save_for_backward(x if every_a else None, row_keys, kept.a, kept.low, *kept.every_b)
         return tuple(outputs)
 
     @staticmethod
     def backward(ctx: Any, *dys: Tensor) -> Any:
-        dx = _backward_through_adapters(ctx, dys) if ctx.ranks else None
-        if ctx.needs_input_grad[0]:
-            for p, dy in zip(ctx.group, dys, strict=True):
-                dx = dy @ p.weight(dy.dtype) if dx is None else dx.addmm_(dy, p.weight(dy.dtype))
-        return dx, None, None, *[None] * len(ctx.ranks)
+        x, row_keys, a, low, *every_b = ctx.saved_tensors
+        dx = backward_of(x, ctx.group, Kept(a, low, every_b), dys, ctx.needs_input_grad[0], row_keys)
+        return dx, None, None, *[None] * len(every_b)
 
 
-def _backward_through_adapters(ctx: Any, dys: Sequence[Tensor]) -> Tensor | None:
-    """Adds dA and dB to the adapters' gradients, and returns their part of dx."""
-    x, low, row_keys, a, *every_b = ctx.saved_tensors
-    adapted = [(p.factors, dy) for p, dy in zip(ctx.group, dys, strict=True) if p.factors]
-    dlows = []
-    for (factors, dy), b, own_low in zip(adapted, every_b, _parted(low, ctx.ranks, 1), strict=True):
-        scale = factors.scale * ctx.boost
-        dlows.append(torch.addmm(own_low, dy, b, beta=0, alpha=scale))  # `own_low` gives only the shape
-        add_gradient(factors.b, dy.T @ own_low, scale)
-    dlow = _joined(dlows, 1)
-    kept = ctx.dropout.kept(row_keys) if ctx.dropout else None
-    every_da = dlow.T @ (x if kept is None else x * kept)
-    for (factors, _), da in zip(adapted, _parted(every_da, ctx.ranks, 0), strict=True):
-        add_gradient(factors.a, da, 1)
-    if not ctx.needs_input_grad[0]:
-        return None
-    return dlow @ a if kept is None else (dlow @ a).mul_(kept)
+def _dropped(group: Sequence[Projection], row_keys: Tensor | None) -> tuple[Tensor | None, float]:
+    """Which of x's elements the adapter sees, and the factor that makes up for the others."""
+    dropout = group[0].dropout
+    return (dropout.kept(row_keys), 1 / (1 - dropout.rate)) if dropout and row_keys is not None else (None, 1)
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    return a.mm(b) if a.dim() == 2 else a.bmm(b)
+
+
+def _add_product(y: Tensor, a: Tensor, b: Tensor, beta: float = 1, alpha: float = 1) -> Tensor:
+    """y = beta y + alpha a b, in place."""
+    return (y.addmm_ if y.dim() == 2 else y.baddbmm_)(a, b, beta=beta, alpha=alpha)
 
 
 def add_gradient(parameter: Tensor, gradient: Tensor, scale: float) -> None:
@@ -122,5 +159,6 @@ def _joined(tensors: Sequence[Tensor], dim: int) -> Tensor:
     return torch.cat(list(tensors), dim) if len(tensors) > 1 else tensors[0]
 
 
-def _parted(joined: Tensor, ranks: list[int], dim: int) -> list[Tensor]:
+def _parted(joined: Tensor, group: Sequence[Projection], dim: int) -> list[Tensor]:
+    ranks = [p.factors.a.shape[-2] for p in group if p.factors]
     return list(joined.split(ranks, dim)) if len(ranks) > 1 else [joined]

@@ -86,7 +86,7 @@ class RunDirectory:
         if not self.info:
             return Kept()
         commit = self.info.revision if not config.revision and self.info.model == config.model else None
-        return Kept(self.info.started, commit, self.info.text_window, self.info.inherits)
+        return Kept(self.info.started, commit, self.info.text_window, self.info.inherits, self.info.plain_experts)
 
     def finished(self, run: Identity) -> Path | None:
         """Where that run lies finished, if it does. Raises if the folder holds another, or one that can't go on."""
@@ -133,7 +133,8 @@ class RunDirectory:
                 self._clear()
             elif self.info.finished and run.steps > self.info.steps:
                 self.info.ends[self.info.steps] = self._keep_a_copy().relative_to(self.path).as_posix()
-        first = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window, "inherits": True}
+        first = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window}
+        first |= {"inherits": True, "plain_experts": False}
         now = {"model": run.model, "revision": run.revision, "contents": run.contents, "settings": run.settings}
         self.info = Info(**dict(self.info or first) | now | {"format": FORMAT, "steps": run.steps, "finished": False})
         self.mark(finished=False)

@@ -31,6 +31,7 @@ class Info(BaseModel):
     started: datetime
     text_window: int | None = None  # the model's whole context
     inherits: bool = False  # the system prompt and quantization of lora.init_from
+    plain_experts: bool = True  # neither quantized nor adapted
     model: str
     revision: str | None
     contents: dict[str, str | None]
@@ -95,3 +96,4 @@ class Kept:
     commit: str | None = None  # of the base, even if the model's branch has moved since
     text_window: int | None = TEXT_WINDOW
     inherits: bool = True
+    plain_experts: bool = False

@@ -30,6 +30,7 @@ class Provenance(BaseModel):
     fingerprint: str
     sample: str | None = None
     quantization: Quantization
+    plain_experts: bool = True  # they were not quantized
     system: str | None = None
     has_conversations: bool = True  # or it has learned only plain text
     needs_repairs: bool = True  # of its template
@@ -42,7 +43,8 @@ class Provenance(BaseModel):
     @staticmethod
     def of(base: Base, **training: Any) -> "Provenance":
         origin = {"base": base.repo.name, "revision": base.repo.revision, "fingerprint": base.fingerprint}
-        return Provenance.model_validate(origin | {"sample": base.sample, "quantization": base.quantization} | training)
+        stored = {"sample": base.sample, "quantization": base.quantization, "plain_experts": base.plain_experts}
+        return Provenance.model_validate(origin | stored | training)
 
     @staticmethod
     def read(repo: Repo) -> "Provenance | None":

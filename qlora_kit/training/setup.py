@@ -6,9 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from peft.utils.other import get_pattern_key
 
 from qlora_kit.adapters.attaching import read_config, read_shapes, trained_ids, vocabulary_of
-from qlora_kit.adapters.targets import targeted_layers
+from qlora_kit.adapters.targets import expert_rank, targeted_layers, targeted_stacks
 from qlora_kit.backend import Backend
 from qlora_kit.config import Config, Lora
 from qlora_kit.console import listed
@@ -36,7 +37,8 @@ class TrainingSetup:
         if kept.inherits:
             config = _inheriting(config, self.parent or Provenance.read(repo), bool(self.parent), backend)
         data, train = config.data, config.train
-        self.base = Base(repo, config.quantization, backend)
+        plain_experts = kept.plain_experts or bool(self.parent and self.parent.plain_experts)
+        self.base = Base(repo, config.quantization, backend, plain_experts=plain_experts)
         if start and Path(start).expanduser().resolve().is_relative_to(Path(config.output_dir).resolve()):
             raise UserError("lora.init_from lies inside output_dir. Set another output_dir for the new run.")
         tokenizer = self.start if self.start and self.start.file("tokenizer_config.json") else self.base.repo
@@ -65,14 +67,24 @@ class TrainingSetup:
                 "template whose tokens the model knows, and no data.added_tokens."
             )
         token_rows = len(self.chat.new_ids) * (1 if self.base.is_tied else 2)
-        return sum(lora.r * sum(layer.weight.shape) for layer in layers.values()) + token_rows * embedding.embedding_dim
+        stacks = targeted_stacks(self.base, lora.target_modules).values()
+        if lora.expert_r and not stacks:
+            raise UserError("lora.expert_r is set, but the model has no experts, or lora.target_modules omits them.")
+        on_layers = lora.r * sum(sum(layer.weight.shape) for layer in layers.values())
+        on_experts = expert_rank(self.base, lora) * sum(len(stack) * sum(stack.shape[1:]) for stack in stacks)
+        return on_layers + on_experts + token_rows * embedding.embedding_dim
 
     def _inherit(self, lora: Lora, start: Repo) -> Lora:
         """An adapter's shape is its own. Only its dropout can change."""
         saved = read_config(start)
-        targets = [saved.target_modules] if isinstance(saved.target_modules, str) else sorted(saved.target_modules)
+        targets = (
+            [saved.target_modules] if isinstance(saved.target_modules, str) else sorted(saved.target_modules or ())
+        )
         own = {"r": saved.r, "alpha": float(saved.lora_alpha), "rslora": saved.use_rslora, "target_modules": targets}
-        for key in ("r", "alpha", "rslora"):
+        if stacks := sorted(saved.target_parameters or ()):
+            own["target_modules"] = targets + stacks
+            own["expert_r"] = saved.rank_pattern.get(get_pattern_key(saved.rank_pattern, stacks[0]), saved.r)
+        for key in own.keys() - {"target_modules"}:
             if key in lora.model_fields_set and getattr(lora, key) != own[key]:
                 raise UserError(
                     f"lora.{key} is {getattr(lora, key)}, but the adapter in lora.init_from has {own[key]}."

@@ -4,6 +4,8 @@ import numpy as np
 from peft import PeftModel
 
 from qlora_kit.adapters.attaching import without_adapter
+from qlora_kit.adapters.on_experts import is_on_stack
+from qlora_kit.adapters.targets import expert_rank
 from qlora_kit.console import counted, say, size, table
 from qlora_kit.engine.engine import Engine
 from qlora_kit.training.setup import TrainingSetup
@@ -19,12 +21,15 @@ def opening_summary(setup: TrainingSetup, engine: Engine) -> str:
         device += f", {engine.ranks.count} processes"
     trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)
     tokens = f", and the rows of {len(setup.chat.new_ids)} new tokens" if setup.chat.new_ids else ""
+    lora = setup.config.lora
+    has_experts = any(map(is_on_stack, engine.model.modules()))
+    experts = f", and {expert_rank(base, lora)} in each expert" if has_experts else ""
     rows = [
         ("model", f"{setup.config.model}, {base.weight_count / 1e6:,.0f}M weights"),
         ("stored", _storage(engine)),
         ("device", device),
         ("path", engine.paths),
-        ("trainable", f"{trainable:,} parameters (rank {setup.config.lora.r}{tokens})"),
+        ("trainable", f"{trainable:,} parameters (rank {lora.r}{experts}{tokens})"),
         ("data", _data(setup)),
         ("columns", setup.columns()),
         ("steps", f"{setup.steps:,}, of {counted(setup.config.train.batch_size, 'example')}"),

@@ -1,6 +1,7 @@
 """The base model, and all that is known of it before its weights load."""
 
 from functools import cached_property
+from typing import Any, NamedTuple
 
 import torch
 import xxhash
@@ -18,13 +19,37 @@ from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 from qlora_kit.weights.formats import Bnb4bit, bits_of_4bit, find_format
 from qlora_kit.weights.reader import WeightReader
-from qlora_kit.weights.structure import auto_class_of, build_skeleton, decoder_of, towers_of
+from qlora_kit.weights.structure import (
+    auto_class_of,
+    build_skeleton,
+    decoder_of,
+    experts_of,
+    is_router,
+    stack_names,
+    towers_of,
+)
+
+
+class Conversion(NamedTuple):
+    operations: tuple[Any, ...]  # transformers'
+    place: int  # of the tensor's kind, among those that go into one parameter
 
 
 class Base:
-    def __init__(self, repo: Repo, quantization: Quantization, backend: Backend, trained_in: str | None = None):
-        """`trained_in` is the compute dtype of the run that this base is loaded for, if that is over."""
-        self.repo, self.backend = repo, backend
+    def __init__(
+        self,
+        repo: Repo,
+        quantization: Quantization,
+        backend: Backend,
+        trained_in: str | None = None,
+        plain_experts: bool = False,
+    ):
+        """`trained_in` is the compute dtype of the run that this base is loaded for, if that is over.
+
+        `plain_experts` is for a run of format 1, whose experts were neither quantized nor adapted. To it, a router
+        was a linear layer like any other.
+        """
+        self.repo, self.backend, self.plain_experts = repo, backend, plain_experts
         if repo.is_adapter:
             raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
         self.format = find_format(repo.json("config.json"))
@@ -35,14 +60,6 @@ class Base:
             self.dtype = getattr(torch, quantization.compute_dtype)
         # Weights are rounded to this before they are quantized, so it decides some of their 4-bit codes.
         self.rounded_to = getattr(torch, trained_in) if trained_in else self.dtype
-        kind = quantization.type
-        if kind == "auto":
-            kind = "none" if self.format.companions else "nf4"
-        elif isinstance(self.format, Bnb4bit) and kind == self.format.name:
-            kind = "none"  # quantizing it again could only lose more
-        dtype_name = str(self.dtype).removeprefix("torch.")
-        self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
-        self.to_4bit = kind in ("nf4", "fp4")
 
         for name in ("quantization_config", "compression_config"):
             vars(config).pop(name, None)
@@ -52,6 +69,18 @@ class Base:
         self.has_lookups_on_host = False  # the memory plan may decide otherwise, before the weights load
         self.text_config = self.skeleton.config.get_text_config()
         self.context: int = max(0, getattr(self.text_config, "max_position_embeddings", None) or 0) or 8192
+
+        kind, dtype_name = self._resolved(quantization.type), str(self.dtype).removeprefix("torch.")
+        self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
+        self.to_4bit = kind in ("nf4", "fp4")
+
+    def _resolved(self, kind: str) -> str:
+        if isinstance(self.format, Bnb4bit) and kind in ("auto", self.format.name):
+            # Quantizing it again could only lose more. But bitsandbytes leaves stacks of experts in 16 bits.
+            return self.format.name if self.stacks else "none"
+        if kind == "auto":
+            return "none" if self.format.companions else "nf4"
+        return kind
 
     @property
     def is_tied(self) -> bool:
@@ -113,11 +142,25 @@ class Base:
     def linears(self) -> dict[str, nn.Module]:
         """The skeleton's layers that 4-bit loading quantizes."""
         skipped = [*get_keys_to_not_convert(self.skeleton), "dt_proj"]  # Mamba reads that weight directly
+        plain = {name: module for name, module in self.skeleton.named_modules() if type(module) in (nn.Linear, Conv1D)}
         return {
             name: module
-            for name, module in self.skeleton.named_modules()
-            if type(module) in (nn.Linear, Conv1D) and should_convert_module(name, skipped) and self.is_text(name)
+            for name, module in plain.items()
+            if should_convert_module(name, skipped)
+            and self.is_text(name)
+            and (self.plain_experts or not is_router(name, self.experts))
         }
+
+    @cached_property
+    def experts(self) -> dict[str, nn.Module]:
+        """The skeleton's modules that our routine for experts computes."""
+        return {name: module for name, module in experts_of(self.skeleton).items() if self.is_text(name)}
+
+    @cached_property
+    def stacks(self) -> dict[str, nn.Parameter]:
+        """Their weights that 4-bit loading quantizes, and that can have adapters."""
+        experts = {} if self.plain_experts else self.experts
+        return {f"{name}.{part}": getattr(m, part) for name, m in experts.items() for part in stack_names(m)}
 
     @cached_property
     def weight_count(self) -> int:
@@ -129,6 +172,13 @@ class Base:
             ".experts." in name and p.dim() == 3 and self.is_text(name) for name, p in self.skeleton.named_parameters()
         )
 
+    @property
+    def active_experts(self) -> int:
+        """For each token. Families name that differently."""
+        names = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_topk", "moe_k")
+        count = next(filter(None, (getattr(self.text_config, name, None) for name in names)), 1)
+        return max(count) if isinstance(count, list) else count
+
     def planned_bytes(self) -> tuple[int, int]:
         """What loading will take: for the quantized weights, and for those that stay in the compute dtype."""
         quantized, plain = 0.0, self.weight_count
@@ -136,6 +186,11 @@ class Base:
             if bits := self._bits(name):
                 quantized += module.weight.numel() * bits / 8
                 plain -= module.weight.numel()
+        for name, stack in self.stacks.items():
+            module = name.rpartition(".")[0]
+            if bits := self._bits(f"{module}.0.down_proj"):  # as a checkpoint would name one expert's
+                quantized += stack.numel() * bits / 8
+                plain -= stack.numel()
         if self.has_lookups_on_host:
             plain -= sum(table.weight.numel() for table in self.lookups.values())
         return int(quantized), plain * self.dtype.itemsize
@@ -148,14 +203,19 @@ class Base:
     @cached_property
     def keys(self) -> dict[str, str]:
         """Each parameter's name in the checkpoint. Those that transformers makes from other tensors have none."""
-        return {name: key for key, (name, is_converted) in self.destinations.items() if not is_converted}
+        return {name: key for key, (name, conversion) in self.destinations.items() if not conversion}
 
     @cached_property
-    def destinations(self) -> dict[str, tuple[str, bool]]:
-        """For each tensor of the checkpoint that the model uses: its parameter, and whether it is converted for it."""
+    def destinations(self) -> dict[str, tuple[str, Conversion | None]]:
+        """For each tensor of the checkpoint that the model uses: its parameter, and how it is converted for it."""
         transforms, parameters = get_model_conversion_mapping(self.skeleton), self.skeleton.state_dict()
         renamings = [transform for transform in transforms if isinstance(transform, WeightRenaming)]
         converters = [transform for transform in transforms if isinstance(transform, WeightConverter)]
+        conversions = {
+            pattern: Conversion(tuple(converter.operations), place)
+            for converter in converters
+            for place, pattern in enumerate(converter.source_patterns)
+        }
         destinations = {}
         for key in self.reader.names:
             name, conversion = rename_source_key(
@@ -164,5 +224,5 @@ class Base:
             if name not in parameters and key in parameters:  # it was saved under its new name already
                 name, conversion = key, None
             if name in parameters:
-                destinations[key] = name, bool(conversion)
+                destinations[key] = name, conversions.get(conversion)
         return destinations

@@ -1,6 +1,8 @@
 """The formats that a checkpoint's weights come in. The libraries decode them; this file says which one to call."""
 
 import math
+from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -26,6 +28,9 @@ class Format:
     name = "16-bit"
     has_dequantize_mode = False  # in transformers
     companions: tuple[str, ...] = ()  # how the names of the tensors that encode a weight start, besides `weight`
+    of_stacks: Mapping[str, str] = {}  # how their names end for a stack of experts, and what each is for one expert
+    decoding_bytes = 8  # for each weight, besides the result: the libraries make two float32 copies
+    turns_experts = False  # `weight` gives an expert transposed, from how a 16-bit checkpoint has it
 
     def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
         """From the tensors that encode it, which are on the host."""
@@ -106,6 +111,7 @@ class PlainFP8(Format):
 
     name = "FP8"
     companions = ("weight_scale_inv",)
+    of_stacks: Mapping[str, str] = {"_scale_inv": "weight_scale_inv"}
 
     def __init__(self, settings: dict[str, Any]):
         if settings.get("scale_fmt", "float") not in ("float", "ue8m0", None):
@@ -131,6 +137,37 @@ class PlainFP8(Format):
         return 8 + (32 / math.prod(self.block) if self.block else 0)
 
 
+class Mxfp4(Format):
+    """gpt-oss's experts. A byte is two 4-bit floats, the first in its low half, and each 32 share a power of two."""
+
+    name = "MXFP4"
+    companions = ("weight_packed", "weight_scale")
+    of_stacks: Mapping[str, str] = {"_blocks": "weight_packed", "_scales": "weight_scale"}
+    decoding_bytes, turns_experts = 2, True
+
+    def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
+        """transformers' decoder waits for the device at each call."""
+        pairs = _fp4_pairs(device)
+
+        def decode(stored: Tensors) -> torch.Tensor:
+            scales = (stored["weight_scale"].int() << 23).view(torch.float32)  # it is a float32's exponent
+            values = torch.nn.functional.embedding(stored["weight_packed"].int(), pairs)  # [rows, blocks, 16, 2]
+            return values.mul_(scales.bfloat16()[..., None, None]).flatten(1)
+
+        return Encoded(_moved(tensors, device), decode)
+
+    def bits(self, layer: str) -> float | None:
+        return 4 + 8 / 32 if ".experts." in layer else None
+
+
+@cache
+def _fp4_pairs(device: torch.device) -> torch.Tensor:
+    """The two values of each byte."""
+    sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.bfloat16)
+    values, bytes_ = torch.cat([sizes, -sizes]), torch.arange(256)
+    return torch.stack([values[bytes_ % 16], values[bytes_ // 16]], 1).to(device)
+
+
 def _moved(tensors: Tensors, device: torch.device) -> Tensors:
     """All but the shape, which is read on the host."""
     return {name: tensor if name == "weight_shape" else tensor.to(device) for name, tensor in tensors.items()}
@@ -150,11 +187,13 @@ def find_format(config: dict[str, Any]) -> Format:
         return CompressedTensors(settings)
     if method == "fp8":
         return PlainFP8(settings)
+    if method == "mxfp4":
+        return Mxfp4()
     raise _unreadable(f"'{method}'")
 
 
 def _unreadable(name: str) -> UserError:
     return UserError(
         f"The model's weights are quantized as {name}, which qlora-kit can't read. Use its 16-bit original, or a "
-        "checkpoint in bitsandbytes 4-bit, FP8, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
+        "checkpoint in bitsandbytes 4-bit, FP8, MXFP4, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
     )

@@ -12,12 +12,15 @@ from transformers.pytorch_utils import Conv1D
 from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.experts import keep_stack, use_our_routine
 from qlora_kit.weights.formats import Bnb4bit, CompressedTensors
 from qlora_kit.weights.quantized import FourBit, QuantizedWeight
 from qlora_kit.weights.reader import WeightReader
 from qlora_kit.weights.rounding import quantize
 from qlora_kit.weights.sharding import Sharded
-from qlora_kit.weights.structure import blank_towers
+from qlora_kit.weights.stack_files import load_stack, stack_files
+from qlora_kit.weights.stacks import FourBitStack
+from qlora_kit.weights.structure import blank_towers, stack_names
 from qlora_kit.weights.warmup import NoWarmup
 
 LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
@@ -36,7 +39,9 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
         if isinstance(base.format, CompressedTensors):
             options["quantization_config"] = CompressedTensorsConfig(use_optimized_inference=True)
         model, report = base.repo.load(base.auto_class, **options)
-    elif base.quantization.type == "dequantize" and base.format.has_dequantize_mode and not base.towers:
+    elif (
+        base.quantization.type == "dequantize" and base.format.has_dequantize_mode and not (base.towers or base.experts)
+    ):
         model, report = _dequantized_by_transformers(base, options)
     else:
         model, report = _streamed(base, options, sharded)
@@ -84,9 +89,14 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
     wanted = base.skeleton.state_dict()
     on_host = list(base.lookups) if base.has_lookups_on_host else []
     replaced = {f"{name}.weight" for name in (*layers, *on_host)}
-    for key, (name, is_converted) in base.destinations.items():
-        if not is_converted and (name in replaced or not base.is_text(name)) and wanted[name].is_floating_point():
+    for key, (name, conversion) in base.destinations.items():
+        if not conversion and (name in replaced or not base.is_text(name)) and wanted[name].is_floating_point():
             tensors[key] = blank.expand(wanted[name].shape)
+    files = stack_files(base)
+    for name, stored in files.items():
+        for key in stored.keys:
+            del tensors[key]
+        tensors[name] = blank.expand(wanted[name].shape)
     options = options | {"config": deepcopy(base.skeleton.config), "quantization_config": NoWarmup()}
     model, report = type(base.skeleton).from_pretrained(
         None, state_dict=tensors, ignore_mismatched_sizes=True, **options
@@ -106,6 +116,14 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
             weight = Sharded(weight, mesh)
         model.set_submodule(name, weight.in_place_of(plain))
         model.is_loaded_in_4bit = isinstance(weight, FourBit)  # PEFT reads this
+    for name in progress("Loading", "layers' experts", base.experts) if base.experts else ():
+        experts = model.get_submodule(name)
+        use_our_routine(experts)
+        for part in stack_names(experts):
+            stack = load_stack(base, f"{name}.{part}", files.get(f"{name}.{part}"), getattr(experts, part).data)
+            if mesh and isinstance(stack, FourBitStack):
+                stack.weight = Sharded(stack.weight, mesh)
+            keep_stack(experts, part, stack, blank)
     return model, report
 
 

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -47,6 +48,10 @@ class FourBit(QuantizedWeight):
 
     def dense(self) -> Tensor:
         return dequantize_4bit(self.packed, self.state)
+
+    def whole(self) -> AbstractContextManager["FourBit"]:
+        """As a sharded one has it."""
+        return nullcontext(self)
 
     def in_place_of(self, linear: nn.Module) -> nn.Module:
         """bitsandbytes' own layer, which has a faster product for one token, and is the probe's reference."""
@@ -118,6 +123,7 @@ def frozen_projection(layer: nn.Module) -> Projection:
 def stored_size(model: nn.Module) -> tuple[int, int]:
     """The bytes that the frozen weights really take: the quantized ones, and all the others."""
     quantized = sum(weight.nbytes for weight in map(quantized_weight, model.modules()) if weight)
+    quantized += sum(stack.nbytes for module in model.modules() for stack in vars(module).get("stacks", {}).values())
     frozen = [p for p in model.parameters() if not (p.requires_grad or isinstance(p, Params4bit))]
-    plain = sum(p.nbytes for p in frozen if p.numel() == 1 or any(p.stride()))  # a tower's blanks take nothing
+    plain = sum(p.nbytes for p in frozen if p.numel() == 1 or any(p.stride()))  # blanks take nothing
     return quantized, plain

@@ -33,37 +33,51 @@ class WeightReader:
             self.paths.append(path)
             self._files.update(dict.fromkeys(file.keys(), file))
 
-        self.encoded: dict[str, list[str]] = defaultdict(list)  # layer -> the tensors that encode its weight
+        self.encoded: dict[str, dict[str, str]] = defaultdict(dict)  # a weight -> the tensors that encode it, by part
         plain = []
         for name in self._files:
-            layer, _, rest = name.rpartition(".weight")
-            if stored_as.companions and layer and f"weight{rest}".startswith(stored_as.companions):
-                self.encoded[layer].append(f"weight{rest}")
+            if found := self._weight_encoded_by(name):
+                self.encoded[found[0]][found[1]] = name
             elif not (stored_as.companions and name.endswith(ACTIVATION_SCALES)):
                 plain.append(name)
-        for layer, names in self.encoded.items():
-            names += ["weight"] if f"{layer}.weight" in self._files else []
-        self.names = list(dict.fromkeys(plain + [f"{layer}.weight" for layer in self.encoded]))  # once decoded
+        for name, parts in self.encoded.items():
+            parts |= {"weight": name} if name in self._files else {}
+        self.names = list(dict.fromkeys([*plain, *self.encoded]))  # once decoded
 
-    def stored(self, name: str) -> torch.Tensor:
-        return self._files[name].get_tensor(name)
+    def _weight_encoded_by(self, name: str) -> tuple[str, str] | None:
+        """With the part that the tensor plays."""
+        layer, _, rest = name.rpartition(".weight")
+        if layer and f"weight{rest}".startswith(self.format.companions):
+            return f"{layer}.weight", f"weight{rest}"
+        for ending, part in self.format.of_stacks.items():
+            if name.endswith(ending):
+                return name.removesuffix(ending), part
+        return None
+
+    def stored(self, name: str, expert: int | None = None) -> torch.Tensor:
+        """Here and below, `expert` picks one from a stack."""
+        if expert is None or not self.stored_shape(name):
+            return self._files[name].get_tensor(name)
+        return self._files[name].get_slice(name)[expert : expert + 1][0]
 
     def stored_shape(self, name: str) -> list[int]:
         return self._files[name].get_slice(name).get_shape()
 
     def is_encoded(self, name: str) -> bool:
-        return name.endswith(".weight") and name.removesuffix(".weight") in self.encoded
+        return name in self.encoded
 
-    def quantized(self, name: str, device: torch.device) -> QuantizedWeight:
+    def quantized(self, name: str, device: torch.device, expert: int | None = None) -> QuantizedWeight:
         """An encoded weight, as it is stored."""
-        layer = name.removesuffix(".weight")
-        return self.format.weight(layer, {part: self.stored(f"{layer}.{part}") for part in self.encoded[layer]}, device)
+        tensors = {part: self.stored(key, expert) for part, key in self.encoded[name].items()}
+        return self.format.weight(name.removesuffix(".weight"), tensors, device)
 
-    def dense(self, name: str) -> torch.Tensor:
+    def dense(self, name: str, expert: int | None = None) -> torch.Tensor:
         if self.is_encoded(name):
-            return self.quantized(name, torch.device("cpu")).dense()
-        tensor = self.stored(name)
-        if name.endswith(".weight") and (tensor.itemsize == 1 or not tensor.is_floating_point()):
+            weight = self.quantized(name, torch.device("cpu"), expert).dense()
+            return weight.T if self.format.turns_experts else weight
+        tensor = self.stored(name, expert)
+        is_weight = name.endswith(".weight") or expert is not None
+        if is_weight and (tensor.itemsize == 1 or not tensor.is_floating_point()):
             raise UserError(f"'{name}' is stored as {tensor.dtype}, with no scales that the config accounts for.")
         return tensor
 

@@ -4,6 +4,8 @@ Each block of weights is divided by its largest magnitude, its absmax, and each 
 levels. Double quantization then stores the absmaxes in 8 bits, in blocks of 256.
 """
 
+from collections.abc import Iterable
+
 import numpy as np
 import torch
 from bitsandbytes.functional import QuantState, get_4bit_type, quantize_4bit, quantize_blockwise
@@ -24,12 +26,29 @@ def quantize(weight: Tensor, settings: Quantization) -> FourBit:
         return FourBit(*quantize_4bit(weight.contiguous(), **options))
     levels = get_4bit_type(kind, weight.device)
     packed, absmax = _nearest_levels(weight.reshape(-1, size), levels)
-    nested = {}
+    return _with_constants(packed, absmax, weight.shape, weight.dtype, settings)
+
+
+def quantize_stack(experts: Iterable[Tensor], shape: torch.Size, settings: Quantization) -> FourBit:
+    """What `quantize` gives for the whole stack, from one expert at a time. Each must fill whole blocks."""
+    plainly = settings.model_copy(update={"double_quant": False})
+    for index, weight in enumerate(experts):
+        own = quantize(weight, plainly)
+        if index == 0:
+            packed, absmax = (part.new_empty(shape[0], part.numel()) for part in (own.packed, own.state.absmax))
+        packed[index], absmax[index] = own.packed.flatten(), own.state.absmax
+    return _with_constants(packed.view(-1, 1), absmax.flatten(), shape, own.state.dtype, settings)
+
+
+def _with_constants(
+    packed: Tensor, absmax: Tensor, shape: torch.Size, dtype: torch.dtype, settings: Quantization
+) -> FourBit:
+    levels, nested = get_4bit_type(settings.type, packed.device), {}
     if settings.double_quant:
         offset = absmax.mean()
         absmax, state2 = quantize_blockwise(absmax - offset, blocksize=256)
         nested = {"offset": offset, "state2": state2}
-    return FourBit(packed, QuantState(absmax, weight.shape, levels, size, kind, weight.dtype, **nested))
+    return FourBit(packed, QuantState(absmax, shape, levels, settings.block_size, settings.type, dtype, **nested))
 
 
 def _nearest_levels(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:

@@ -4,6 +4,9 @@ Our paths call no module hooks, so each weight drives FSDP itself, through `unsh
 weights are sharded; their constants, a thirtieth of the size, stay whole in every process.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -28,13 +31,17 @@ class Sharded(QuantizedWeight):
     def nbytes(self) -> int:
         return self.shard.words.to_local().nbytes + constant_bytes(self.state)
 
-    def dense(self) -> Tensor:
+    @contextmanager
+    def whole(self) -> Iterator[FourBit]:
         self.shard.unshard()
         try:
-            packed = self.shard.words.data.view(torch.uint8)[: self.whole_bytes, None]
-            return FourBit(packed, self.state).dense()
+            yield FourBit(self.shard.words.data.view(torch.uint8)[: self.whole_bytes, None], self.state)
         finally:
             self.shard.reshard()
+
+    def dense(self) -> Tensor:
+        with self.whole() as weight:
+            return weight.dense()
 
     def as_attribute(self) -> Tensor:
         """Its shape and device, for PEFT. Gathering it would need every process to ask at once."""

@@ -1,5 +1,7 @@
 """Which class a checkpoint is, and which parts of it read and write text."""
 
+import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -93,3 +95,20 @@ def _inner_towers(decoder: nn.Module) -> list[nn.Module]:
     configs = [getattr(getattr(decoder, "config", None), name, None) for name in ("vision_config", "audio_config")]
     is_tower = [module for module in decoder.modules() if isinstance(module, PreTrainedModel)]
     return [module for module in is_tower if any(module.config is config for config in configs)]
+
+
+def experts_of(model: nn.Module) -> dict[str, nn.Module]:
+    """The modules that hold a layer's experts, and let transformers' `ExpertsInterface` compute them."""
+    return {name: module for name, module in model.named_modules() if "has_gate" in vars(module)}
+
+
+def stack_names(experts: nn.Module) -> tuple[str, str]:
+    """Of its two parameters that have a matrix for each expert."""
+    return "gate_up_proj" if experts.has_gate else "up_proj", "down_proj"
+
+
+def is_router(name: str, experts: Iterable[str]) -> bool:
+    """Whether that layer helps to choose or weigh some of those experts, or the shared one beside them."""
+    blocks = (f"{each.rpartition('.')[0]}." for each in experts)
+    beside = (name.removeprefix(block).partition(".")[0] for block in blocks if name.startswith(block))
+    return any(re.search(r"router|gate$", child) for child in beside)

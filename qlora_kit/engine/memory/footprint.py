@@ -14,12 +14,13 @@ from qlora_kit.engine.memory.measuring import LayerCost, layer_costs
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels.attention import Heads, fused_kernels
 from qlora_kit.kernels.chunks import CHUNK
+from qlora_kit.kernels.experts import ALIGN, experts_at_a_time
 from qlora_kit.kernels.head import chunk_rows
 from qlora_kit.kernels.mixers import States
 from qlora_kit.kernels.varlen import Flash
 from qlora_kit.packing import Size
 from qlora_kit.weights.base import Base
-from qlora_kit.weights.structure import decoder_layers
+from qlora_kit.weights.structure import decoder_layers, stack_names
 
 FLOAT = 4  # bytes
 BLOCK = 128  # rows, to which the fused attention kernels round each example's scratch space
@@ -33,6 +34,25 @@ def _logit_bytes(base: Base) -> int:
     ending = anatomy_of(base).ending
     slope_of_cap = FLOAT if ending and ending.cap and not base.backend.cache_elements else 0
     return slope_of_cap + (itemsize + FLOAT + itemsize if is_copied_whole else itemsize)
+
+
+def _for_experts(base: Base, of_weight: int) -> int:
+    """A batch's weights with a copy of their stored bytes, a layer's absmaxes, and the rows that round experts up."""
+    ups = [getattr(module, stack_names(module)[0]).shape for module in base.experts.values()]
+    if not ups:
+        return 0
+    count, elements = ups[-1][0], ups[-1][1:].numel()
+    batch = min(count, experts_at_a_time(base.backend, elements)) * elements * (of_weight + 1)
+    absmaxes = 2 * FLOAT * count * elements // base.quantization.block_size
+    rounding = sum(shape.numel() // base.text_config.hidden_size for shape in ups) * ALIGN // 2 * base.dtype.itemsize
+    return batch + absmaxes + rounding
+
+
+def _sparsity(base: Base) -> float:
+    dense = sum(module.weight.numel() for module in base.linears.values())
+    stacks = [getattr(module, part) for module in base.experts.values() for part in stack_names(module)]
+    met = sum(stack[0].numel() * base.active_experts for stack in stacks)
+    return (dense + sum(stack.numel() for stack in stacks)) / (dense + met)
 
 
 class Scratch(NamedTuple):
@@ -89,6 +109,7 @@ class Footprint:
     logits: int  # in a chunk of the head
     all_logits: int  # on the stock path, which has them for every row at once
     fixed: int  # the largest weight that is decompressed, or a recurrence's workspace
+    sparsity: float = 1  # the weights that a pass decompresses, for each one that a token meets
     share_in_chunks: float = 0  # of what the layers keep
 
     @staticmethod
@@ -116,7 +137,8 @@ class Footprint:
         (layers, arguments), itemsize = layer_costs(base, anatomy, is_peft=bool(whole_logit)), base.dtype.itemsize
         vocabulary, width = base.skeleton.get_output_embeddings().weight.shape
         largest = max(module.weight.numel() for module in base.linears.values())
-        is_decoded = base.format.companions and not base.to_4bit  # by a library that makes two float32 copies
+        is_decoded = base.format.companions and not base.to_4bit
+        of_weight = itemsize + (base.format.decoding_bytes if is_decoded else 0)
         return Footprint(
             backend=base.backend,
             layers=tuple(layers),
@@ -127,7 +149,8 @@ class Footprint:
             lean_chunk_rows=chunk_rows(vocabulary, base.backend, lean=True),
             logits=vocabulary * logit,
             all_logits=vocabulary * whole_logit,
-            fixed=largest * (itemsize + 2 * FLOAT if is_decoded else itemsize),
+            fixed=max(largest * of_weight, _for_experts(base, of_weight)),
+            sparsity=_sparsity(base),
         )
 
     def _with_chunks(self, base: Base, anatomy: Anatomy) -> "Footprint":

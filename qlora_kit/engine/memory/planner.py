@@ -65,7 +65,8 @@ class Planner:
     def _cost(self, size: Size) -> np.ndarray:
         padded = self.footprint.with_padding(size)
         rows = size.rows + PADDING * (padded.rows - size.rows)
-        overhead = self.backend.overhead_rows * (1 + (rows / self.backend.ample_rows) ** 2)
+        sparsity = self.footprint.sparsity
+        overhead = sparsity * self.backend.overhead_rows * (1 + (rows / (sparsity * self.backend.ample_rows)) ** 2)
         return (rows + overhead) * self._slowdown[self._level(padded)]
 
     def packs(self, groups: Sequence[Group]) -> Iterator[tuple[list[int], Pack]]:
