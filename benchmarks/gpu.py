@@ -13,25 +13,26 @@ from pathlib import Path
 from typing import Any
 
 from race import Race, settings
-from shapes import SHAPES
+from shapes import SHAPES, WORDS
 
-# Examples a step, and settings of the kit. The last three have only a memory target.
+# Examples a step, and settings of the kit. The last four have only a memory target.
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "full": (8, {}),
     "chat": (16, {}),
     "shared": (16, {}),
     "lean": (2, {"memory_limit": "7GiB"}),
+    "single": (1, {"memory_limit": "24GB"}),
     "long": (1, {"memory_limit": "24GB"}),
     "paper": (1, {"memory_limit": "45GB"}),
 }
-TEXT_LENGTHS = {"full": 2048, "lean": 2048, "long": 80_000, "paper": 512}
+TEXT_LENGTHS = {"full": 2048, "lean": 2048, "single": 2048, "long": 80_000, "paper": 512}
 
 
 def write_data(path: Path, case: str, count: int, scale: float) -> dict[str, Any]:
     rng = random.Random(0)
 
     def words(length: float) -> str:
-        return " ".join(f"w{rng.randrange(8, 1000)}" for _ in range(max(1, round(length * scale))))
+        return "".join(rng.choices(WORDS, k=max(1, round(length * scale))))
 
     def row() -> dict[str, str]:
         if case in TEXT_LENGTHS:

@@ -4,7 +4,7 @@ Each run is `qlora_kit.train`, unchanged, on a pretend card that computes nothin
 
 - any error, such as a tensor on the wrong device or an argument that a kernel refuses;
 - a kernel that doesn't compile or doesn't fit the card, and any other fall back from the tuned path;
-- a step that waits for the device more than once;
+- a step that waits for the device more than once, besides once for each pass through a layer of experts;
 - memory beyond the plan or the limit, while loading or after.
 
 It can't see values, time, races between streams, cuDNN, NCCL, or what cuBLAS refuses. Its figures are not measurements.
@@ -51,6 +51,7 @@ class Scene:
 
 
 OPTIONS = ("lora.dropout=0.1", "data.added_tokens=[<new>]", "train.optimizer=paged_adamw_8bit")
+LIMIT = "train.memory_limit"
 SCENES = {
     "starter": Scene("configs/llama.yaml", "as shipped"),
     "one pass": Scene("Llama-3.1-8B", "full", cards=("H100",), batch=2),
@@ -67,6 +68,11 @@ SCENES = {
     "delta": Scene("Qwen3.5-9B", "shared", cards=("T4", "4090", "H100")),
     "wide": Scene("Gemma-4-E4B", "chat", cards=("4090", "H100")),
     "on host": Scene("Gemma-4-E4B", "lean", cards=("4090",), waits=3),
+    # A layer of experts waits once, and again if it is recomputed.
+    "experts": Scene("Qwen3-30B-A3B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=20GiB",), waits=2 * 48 + 1),
+    "many": Scene("Qwen3.5-35B-A3B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=22GiB",), waits=2 * 40 + 1),
+    "beside": Scene("Gemma-4-26B-A4B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=18GiB",), waits=2 * 30 + 1),
+    "mxfp4": Scene("gpt-oss-20b", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=15GiB",), waits=2 * 24 + 1),
     "capped": Scene("Gemma-2-2B", "chat", cards=("T4", "4090")),
 }
 
@@ -145,6 +151,22 @@ class Watch:
         loop.Loop._take_step = watched_step
 
 
+def make_up_routing() -> None:
+    """The pretend card would say that no expert has a token. Here the busiest has about four times the mean."""
+    import numpy as np
+
+    from qlora_kit.kernels import experts
+
+    read_counts, rng = experts.read_counts, np.random.default_rng(0)
+
+    def made_up(sorted_experts: Any, count: int) -> Any:
+        read_counts(sorted_experts, count)
+        shares = np.geomspace(1, 0.02, count)
+        return rng.multinomial(len(sorted_experts), shares / shares.sum())
+
+    experts.read_counts = made_up
+
+
 def use(run: Any, data: str, gpu: PretendGpu) -> None:
     """The other verbs, which need only end without an error."""
     import qlora_kit
@@ -164,6 +186,7 @@ def rehearse(card: str, scene: Scene, folder: Path) -> dict[str, Any]:
     config, watch, log = make_config(scene, folder), Watch(gpu, scene.is_long_run, scene.waits), io.StringIO()
     plan = qlora_kit.plan(config)
     watch.install()
+    make_up_routing()
     if scene.is_long_run:
         from qlora_kit.engine import graphs
         from qlora_kit.engine.memory import budget

@@ -7,6 +7,7 @@ import json
 import math
 import sys
 from pathlib import Path
+from string import ascii_lowercase
 from typing import Any
 
 
@@ -46,6 +47,13 @@ def _gemma4(
     )
 
 
+def _experts(kind: str, count: int, active: int, inner: int) -> dict[str, Any]:
+    return {"model_type": kind, "num_experts": count, "num_experts_per_tok": active, "moe_intermediate_size": inner}
+
+
+GEMMA4_EXPERTS = {"enable_moe_block": True, "top_k_experts": 8, "hidden_size_per_layer_input": 0}
+GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "sliding_window": 1024}
+GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
 SHAPES = {
     "tiny": _shape("qwen3", 2, 128, 256, 2, 1, 1024, True),
     "Qwen3-0.6B": _shape("qwen3", 28, 1024, 3072, 16, 8, 151936, True),
@@ -60,23 +68,32 @@ SHAPES = {
     "Qwen3.5-9B": _qwen3_5(32, 4096, 12288, 16, 4, 16, 32, 248320, False),
     "Gemma-4-512": _gemma4(10, 512, 2048, 4, 1, 49152, 5, 4) | {"hidden_size_per_layer_input": 128},
     "Gemma-4-E4B": _gemma4(42, 2560, 10240, 8, 2, 262144, 6, 18),
+    "Qwen3-30B-A3B": _shape("qwen3", 48, 2048, 6144, 32, 4, 151936, False) | _experts("qwen3_moe", 128, 8, 768),
+    "Qwen3.5-35B-A3B": _qwen3_5(40, 2048, 512, 16, 2, 16, 32, 248320, False)
+    | _experts("qwen3_5_moe_text", 256, 8, 512),
+    "Gemma-4-26B-A4B": _gemma4(30, 2816, 2112, 16, 8, 262144, 6, 0)
+    | (_experts("gemma4_text", 128, 8, 704) | GEMMA4_EXPERTS | GEMMA4_LARGE),
+    "gpt-oss-20b": _shape("gpt_oss", 24, 2880, 2880, 64, 8, 201088, False) | GPT_OSS,
 }
+WORDS = [f" {first}{second}" for first in ascii_lowercase for second in ascii_lowercase]  # each is one token
 TEMPLATE = (
-    "{% for m in messages %}<{{ m.role }}> {{ m.content }}<end>{% endfor %}"
-    "{% if add_generation_prompt %}<assistant> {% endif %}"
+    "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}"
+    "{% if add_generation_prompt %}<assistant>{% endif %}"
 )
 
 
 def _write_description(name: str, folder: Path) -> Any:
     """The tokenizer and the config. Returns the model, without weights."""
     import torch
-    from tokenizers import Tokenizer, models, pre_tokenizers
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
     from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+    # Byte-level BPE, since transformers reads some families' tokenizers as that, whatever they say.
     specials = ["<end>", "<pad>", "<unk>", "<system>", "<user>", "<assistant>"]
-    words = [*specials, *(f"w{number}" for number in range(len(specials), 1000))]
-    backend = Tokenizer(models.WordLevel({word: id_ for id_, word in enumerate(words)}, "<unk>"))
-    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    merges = [("Ġ", letter) for letter in ascii_lowercase] + [(f"Ġ{word[1]}", word[2]) for word in WORDS]
+    tokens = [*specials, *sorted(pre_tokenizers.ByteLevel.alphabet()), *map("".join, merges)]
+    backend = Tokenizer(models.BPE({token: id_ for id_, token in enumerate(tokens)}, merges))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     backend.add_special_tokens(specials)
     named = {"eos_token": "<end>", "pad_token": "<pad>", "unk_token": "<unk>"}
     PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=TEMPLATE, **named).save_pretrained(folder)
@@ -114,9 +131,15 @@ def write_hollow(name: str, folder: Path, fp8: bool = False) -> None:
         if fp8 and key.endswith("_proj.weight"):
             tensors[key] = "F8_E4M3", 1, parameter.shape
             tensors[f"{key}_scale_inv"] = "F32", 4, [size // 128 for size in parameter.shape]
+        if skeleton.config.model_type == "gpt_oss" and parameter.dim() == 3:
+            count, width, rows = tensors.pop(key)[2]
+            tensors[f"{key}_blocks"] = "U8", 1, [count, rows, width // 32, 16]
+            tensors[f"{key}_scales"] = "U8", 1, [count, rows, width // 32]
+    if skeleton.config.model_type == "gpt_oss":
+        skeleton.config.quantization_config = {"quant_method": "mxfp4"}
     if fp8:
         skeleton.config.quantization_config = {"quant_method": "fp8", "weight_block_size": [128, 128]}
-        skeleton.config.save_pretrained(folder)
+    skeleton.config.save_pretrained(folder)
     header, size = {}, 0
     for key, (dtype, itemsize, shape) in tensors.items():
         start, size = size, size + itemsize * math.prod(shape)

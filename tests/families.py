@@ -40,6 +40,7 @@ TOWER = {"image_size": 32, "patch_size": 16}
 TEXT_CHANGES = {  # for what a default leaves out that the hub's checkpoints have
     "gemma4": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "qwen3_5": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
+    "qwen3_5_moe": {"layer_types": ["linear_attention"] * 3 + ["full_attention"]},
     "gemma3": {"layer_types": ["sliding_attention", "full_attention"] * 2},
     "gemma3n": {"num_kv_shared_layers": 2, "layer_types": ["sliding_attention", "full_attention"] * 2},
     "lfm2": {"layer_types": ["conv", "full_attention", "conv", "conv"], "block_auto_adjust_ff_dim": False},

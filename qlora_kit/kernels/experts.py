@@ -69,14 +69,16 @@ class Batch(NamedTuple):
         return by_slot[self.slots].unflatten(0, (-1, self.rows))
 
 
-def cut_into_batches(counts: list[int], most_experts: int, most_slots: int, padding: float) -> list[Batch]:
+def cut_into_batches(counts: list[int], elements: int, tokens: int, backend: Backend) -> list[Batch]:
     """`counts` are each expert's tokens, falling."""
+    needed = [padded_rows(count, backend) for count in counts]
+    most_slots = max(tokens, backend.slice_rows)  # about what one expert may need anyway
     batches, first, start = [], 0, 0
     while first < len(counts):
-        rows, end = padded_rows(counts[first]), first + 1
-        while end < min(len(counts), first + most_experts):
+        rows, end = needed[first], first + 1
+        while end < min(len(counts), first + experts_at_a_time(backend, elements)):
             slots = rows * (end + 1 - first)
-            if slots > most_slots or sum(map(padded_rows, counts[first : end + 1])) < (1 - padding) * slots:
+            if slots > most_slots or sum(needed[first : end + 1]) < (1 - backend.expert_padding) * slots:
                 break
             end += 1
         batches.append(Batch(slice(first, end), slice(start, start + rows * (end - first)), rows))
@@ -88,9 +90,10 @@ def experts_at_a_time(backend: Backend, elements: int) -> int:
     return max(1, backend.expert_elements // elements)
 
 
-def padded_rows(count: int) -> int:
-    """A CPU compiles a kernel for each shape, so there should be few."""
-    return count if count <= 2 else count + -count % ALIGN
+def padded_rows(count: int, backend: Backend) -> int:
+    """A CPU compiles a kernel for each shape, in more time than a product takes. So it gets few shapes."""
+    step = max(ALIGN, 2 ** (count.bit_length() - 1) // backend.shapes_in_octave)
+    return count if count <= 2 else count + -count % step
 
 
 def read_counts(sorted_experts: Tensor, count: int) -> np.ndarray:
@@ -107,9 +110,7 @@ class Routing:
         if counts.sum() != chosen.numel():
             raise NotImplementedError("its router chooses experts that the layer doesn't have")
         self.used: list[int] = np.argsort(-counts, stable=True)[: np.count_nonzero(counts)].tolist()
-        most_experts = experts_at_a_time(backend, experts.elements)
-        most_slots = max(tokens, backend.slice_rows)  # what one expert may need anyway
-        self.batches = cut_into_batches(counts[self.used].tolist(), most_experts, most_slots, backend.expert_padding)
+        self.batches = cut_into_batches(counts[self.used].tolist(), experts.elements, tokens, backend)
 
         shifts = counts - counts.cumsum()  # from a choice's place among the sorted ones to its slot
         shifts[self.used] += [slot for b in self.batches for slot in range(b.slots.start, b.slots.stop, b.rows)]

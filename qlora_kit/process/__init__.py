@@ -17,7 +17,7 @@ from qlora_kit.console import say
 
 # A CPU's bfloat16 products keep a compiled kernel for each shape that they meet, in two caches of 1,024 entries.
 # Packs never stop bringing new shapes, so the caches are cut to what one pass needs. Both are sized at first use.
-KERNELS_KEPT, KERNEL_BYTES = 128, 600_000
+KERNELS_KEPT, KERNEL_BYTES = 192, 600_000
 
 
 def prepare() -> None:

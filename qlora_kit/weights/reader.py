@@ -1,17 +1,35 @@
-"""A model's safetensors files, read one tensor at a time. Nothing is memory-mapped, so nothing stays resident."""
+"""A model's safetensors files, read one tensor at a time. Nothing stays mapped, so nothing stays resident."""
 
+import json
 from collections import defaultdict
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
+from transformers.modeling_utils import str_to_torch_dtype
 
 from qlora_kit.errors import UserError
 from qlora_kit.hub import SHARD_INDEX, Repo
 from qlora_kit.weights.formats import ACTIVATION_SCALES, Format
 from qlora_kit.weights.quantized import QuantizedWeight
+
+
+class _Place(NamedTuple):
+    path: Path
+    dtype: str
+    start: int
+    end: int
+
+
+def _places_in(path: Path) -> dict[str, _Place]:
+    """The file starts with the length of a JSON table, whose offsets count from its end."""
+    with path.open("rb") as file:
+        table, data = json.loads(file.read(int.from_bytes(file.read(8), "little"))), file.tell()
+    table.pop("__metadata__", None)
+    return {name: _Place(path, t["dtype"], *(data + at for at in t["data_offsets"])) for name, t in table.items()}
 
 
 class WeightReader:
@@ -20,6 +38,7 @@ class WeightReader:
         index = repo.json(SHARD_INDEX).get("weight_map")
         self.paths: list[Path] = []
         self._files: dict[str, Any] = {}
+        self._places: dict[str, _Place] = {}
         shards = sorted(set(index.values())) if index else ["model.safetensors"]
         repo.download(shards)
         for name in shards:
@@ -32,6 +51,7 @@ class WeightReader:
                 raise UserError(f"{path} is damaged or incomplete: {error}") from None
             self.paths.append(path)
             self._files.update(dict.fromkeys(file.keys(), file))
+            self._places.update(_places_in(path))
 
         self.encoded: dict[str, dict[str, str]] = defaultdict(dict)  # a weight -> the tensors that encode it, by part
         plain = []
@@ -58,7 +78,11 @@ class WeightReader:
         """Here and below, `expert` picks one from a stack."""
         if expert is None or not self.stored_shape(name):
             return self._files[name].get_tensor(name)
-        return self._files[name].get_slice(name)[expert : expert + 1][0]
+        # safetensors reads a whole tensor for each slice of it, or maps the file, which fails if it exceeds the memory.
+        place, (count, *shape) = self._places[name], self.stored_shape(name)
+        size = (place.end - place.start) // count
+        data = np.fromfile(place.path, np.uint8, size, offset=place.start + expert * size)
+        return torch.from_numpy(data).view(str_to_torch_dtype[place.dtype]).view(shape)
 
     def stored_shape(self, name: str) -> list[int]:
         return self._files[name].get_slice(name).get_shape()
@@ -85,8 +109,7 @@ class WeightReader:
         """A hash of each tensor's first row. It is quick, and doesn't depend on how the files are cut."""
         digest = xxhash.xxh3_128()
         for name in sorted(self._files):
-            is_matrix = len(self.stored_shape(name)) > 1
-            start = self._files[name].get_slice(name)[:1] if is_matrix else self.stored(name)
+            start = self.stored(name, 0 if len(self.stored_shape(name)) > 1 else None)
             digest.update(name.encode() + start.reshape(-1).view(torch.uint8).numpy().tobytes())
         return digest.hexdigest()
 

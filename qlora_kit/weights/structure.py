@@ -111,4 +111,4 @@ def is_router(name: str, experts: Iterable[str]) -> bool:
     """Whether that layer helps to choose or weigh some of those experts, or the shared one beside them."""
     blocks = (f"{each.rpartition('.')[0]}." for each in experts)
     beside = (name.removeprefix(block).partition(".")[0] for block in blocks if name.startswith(block))
-    return any(re.search(r"router|gate$", child) for child in beside)
+    return any(re.search(r"router|(^|expert_)gate$", child) for child in beside)

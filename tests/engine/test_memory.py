@@ -112,7 +112,7 @@ def test_footprint_against_counted_tensors(tmp_path, name, recomputing):
     with LiveBytes() as counted:
         our_gradients(engine, pack.examples, recomputing)
     planned = engine.paths.fast.footprint().bytes(pack.size, recomputing)
-    most = {"moe": 1.5, "hybrid": 1.15}.get(name, 1.1)  # experts are estimated, and unlike layers taken at their worst
+    most = 1.15 if name in ("moe", "hybrid") else 1.1  # routing and unlike layers are taken at their worst
     assert 0.97 < planned / counted.peak < (1.45 if recomputing.layers == 8 else most)
 
 

@@ -70,9 +70,12 @@ def as_gemmas(tokenizer):
         ("gemma4", None, {"final_logit_softcapping": 30.0, "use_double_wide_mlp": True}),
         ("gemma4", None, {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}),
         ("mistral3", "tekken", {}),
+        ("qwen3_moe", "qwen2", {"norm_topk_prob": True}),
+        ("qwen3_5_moe", "qwen35", {}),
+        ("granitemoe", "qwen2", {"attention_multiplier": 0.1, "embedding_multiplier": 3.0, "residual_multiplier": 0.5}),
     ],
 )
-def test_llama_cpp_predicts_as_we_do_for_a_multimodal_checkpoint(tmp_path, kind, splitter, changes):
+def test_llama_cpp_predicts_as_we_do_for_a_checkpoint_in_its_hub_class(tmp_path, kind, splitter, changes):
     tokenizer = (
         tiny.make_tokenizer(kind=SPLIT[splitter])
         if splitter

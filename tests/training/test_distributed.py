@@ -69,6 +69,14 @@ def test_two_processes_give_the_single_process_result(config, tmp_path, expected
     assert_same(Run(tmp_path / "run"), expected)
 
 
+def test_sharded_experts(config, family, tmp_path):
+    config |= {"model": family("moe")[0]}
+    config["data"]["eval"] = config["data"]["train"]
+    expected = qlora_kit.train(config, f"output_dir={tmp_path}/single")
+    assert finish(start_pair(config, "train.shard_base=true", capacities=(30, 35, 40, 60))) == [0, 0]
+    assert_same(Run(tmp_path / "run"), expected)
+
+
 def test_a_run_saved_by_one_process_resumes_under_torchrun_with_half_the_weights(config, config_file, tmp_path):
     settings = [
         f"data.eval={config['data']['train']}",

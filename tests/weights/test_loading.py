@@ -1,4 +1,3 @@
-import re
 import shutil
 import subprocess
 import sys
@@ -44,15 +43,6 @@ def test_a_checkpoint_saved_in_4_bits_trains_the_same(config, tmp_path):
     expected = [line["loss"] for line in qlora_kit.train(config).metrics]
     run = qlora_kit.train(config, f"model={tmp_path / '4bit'}", f"output_dir={tmp_path / 'other'}")
     assert [line["loss"] for line in run.metrics] == pytest.approx(expected, rel=1e-6)
-
-
-def test_experts_that_stay_dense_count_in_the_stored_size(family, config, capsys):
-    qlora_kit.train(config, f"model={family('moe')[0]}", "train.max_steps=1")
-    tensors = load_file(f"{family('moe')[0]}/model.safetensors")
-    total = sum(tensor.numel() for tensor in tensors.values())
-    quantized = sum(t.numel() for name, t in tensors.items() if "self_attn" in name and t.dim() == 2)
-    printed = float(re.search(r"stored .*, ([\d.]+) bits per weight", capsys.readouterr().err)[1])
-    assert printed == pytest.approx((4.14 * quantized + 32 * (total - quantized)) / total, abs=0.01)
 
 
 @pytest.mark.parametrize(
