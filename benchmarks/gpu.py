@@ -15,13 +15,13 @@ from typing import Any
 from race import Race, settings
 from shapes import SHAPES, WORDS
 
-# Examples a step, and settings of the kit. The last four have only a memory target.
+# Examples a step, and settings of the kit. The last three have only a memory target.
 CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "full": (8, {}),
     "chat": (16, {}),
     "shared": (16, {}),
+    "single": (1, {}),
     "lean": (2, {"memory_limit": "7GiB"}),
-    "single": (1, {"memory_limit": "24GB"}),
     "long": (1, {"memory_limit": "24GB"}),
     "paper": (1, {"memory_limit": "45GB"}),
 }

@@ -9,6 +9,7 @@ import inspect
 import os
 import re
 import subprocess
+import sys
 import traceback
 from collections.abc import Callable
 from importlib.metadata import distribution
@@ -60,7 +61,7 @@ def _callback(method: Method) -> object:
         try:
             return int(method(*words) or 0)
         except Exception:  # ctypes would go on with an undefined result
-            traceback.print_exc()
+            traceback.print_exc(file=sys.__stderr__)  # the rehearsal holds back the other
             os.abort()
 
     arguments = [ctypes.c_ulong] * len(inspect.signature(method).parameters)

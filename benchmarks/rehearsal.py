@@ -157,12 +157,12 @@ def make_up_routing() -> None:
 
     from qlora_kit.kernels import experts
 
-    read_counts, rng = experts.read_counts, np.random.default_rng(0)
+    read_counts = experts.read_counts
 
     def made_up(sorted_experts: Any, count: int) -> Any:
         read_counts(sorted_experts, count)
         shares = np.geomspace(1, 0.02, count)
-        return rng.multinomial(len(sorted_experts), shares / shares.sum())
+        return np.random.default_rng(0).multinomial(len(sorted_experts), shares / shares.sum())  # alike if recomputed
 
     experts.read_counts = made_up
 
