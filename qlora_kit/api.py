@@ -173,17 +173,37 @@ def export(
     gguf_type: str = "Q8_0",
     onto: str = "dequantized",
     check: bool = True,
+    data: str | os.PathLike[str] | None = None,
+    columns: Mapping[str, Any] | None = None,
+    ignore: Sequence[str] = (),
+    encoding: str | None = None,
     base: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
 ) -> Export:
-    """Write one standalone model with the adapter merged in, or the adapter alone. It needs no GPU."""
+    """Write one standalone model with the adapter merged in, or the adapter alone. It needs no GPU.
+
+    Below 8 bits it is calibrated on `data`, which by default is the run's own.
+    """
     with working():
+        from qlora_kit.backend import backend_of
+        from qlora_kit.evaluation.reading import HowToRead
         from qlora_kit.exporting import exporter
 
         source = _find(run, base=base, trust_remote_code=trust_remote_code)
-        source = source.on_cpu(source.provenance.quantization.compute_dtype if source.provenance else "float32")
+        dtype = source.provenance.quantization.compute_dtype if source.provenance else "float32"
+        source, how = (
+            source.on(backend_of("cpu"), dtype),
+            HowToRead(None, columns or {}, _words(ignore), None, encoding),
+        )
         return exporter.export(
-            source, Path(destination).expanduser(), format, gguf_type.upper(), onto == "original", check
+            source,
+            Path(destination).expanduser(),
+            format,
+            gguf_type.upper(),
+            onto == "original",
+            check,
+            os.fspath(data) if data else None,
+            how,
         )
 
 

@@ -11,7 +11,7 @@ from typing import Any, ParamSpec, TypeVar, get_args
 from qlora_kit.config import Column, ComputeDtype, Config, QuantizationType
 from qlora_kit.errors import UserError
 
-FORMATS = ("merged", "adapter", "fp8", "gguf")
+FORMATS = ("merged", "adapter", "fp8", "int4", "nvfp4", "gguf")
 ONTO = ("dequantized", "original")
 LOADING = ("quantization", "dtype", "base", "trust_remote_code")  # what `**loading` stands for
 

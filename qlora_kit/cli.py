@@ -16,7 +16,7 @@ from qlora_kit.config import ComputeDtype, QuantizationType
 from qlora_kit.console import is_first_process
 from qlora_kit.errors import UserError
 
-MODEL = "a run folder, a checkpoint, a PEFT adapter, a model folder or a hub id"
+MODEL = "a run folder, a checkpoint, a PEFT adapter, a model folder, a GGUF file or a hub id"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -107,12 +107,14 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     export.add_argument("run", help="a run, a checkpoint or an adapter")
     export.add_argument("destination", help="a new folder; for GGUF, also a file name that ends in .gguf")
     export.add_argument("--format", choices=FORMATS, help="default: merged")
-    export.add_argument("--gguf-type", metavar="TYPE", help="Q8_0 (default), BF16, or a K-quant such as Q4_K_M")
+    export.add_argument("--gguf-type", metavar="TYPE", help="Q8_0 (default), BF16, Q4_0, or a K-quant such as Q4_K_M")
     export.add_argument("--onto", choices=ONTO, help="the weights to merge into; default: dequantized, as trained")
+    export.add_argument("--data", help="to calibrate an export below 8 bits; default: the run's training data")
     export.add_argument("--no-check", dest="check", action="store_false", help="don't read the export back")
 
     for sub in (eval_, compare):
         sub.add_argument("--limit", type=int, metavar="N", help="use only the first N examples")
+    for sub in (eval_, compare, export):
         sub.add_argument("--columns", type=_columns, help="as data.columns: prompt=text,completion=category")
         sub.add_argument("--ignore", metavar="A,B", help="as data.ignore: columns to leave out")
         sub.add_argument("--encoding", help="of the file, such as cp1252; default: UTF-8")

@@ -73,6 +73,7 @@ class Quantization(Section):
     type: QuantizationType = "auto"
     block_size: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
     double_quant: bool = True
+    rounding: Literal["nearest", "calibrated"] = "nearest"
     compute_dtype: ComputeDtype = "auto"
 
 

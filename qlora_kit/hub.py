@@ -97,6 +97,12 @@ def find_repo(name: str, revision: str | None = None, trust_remote_code: bool = 
     return repo if repo.is_local else Repo(name, config.parent.name, trust_remote_code)  # the cache's snapshots/COMMIT
 
 
+def without_own_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """A config's or a tokenizer's, less where transformers loaded them from."""
+    kept = {key: value for key, value in settings.items() if not key.endswith(("_file", "name_or_path"))}
+    return {key: without_own_paths(value) if isinstance(value, dict) else value for key, value in kept.items()}
+
+
 @contextmanager
 def _explained(name: str) -> Iterator[None]:
     try:

@@ -10,16 +10,18 @@ from peft import PeftModel
 from torch import nn
 
 from qlora_kit.adapters.attaching import load_adapter, read_config, without_adapter
-from qlora_kit.backend import Backend, backend_of
+from qlora_kit.backend import Backend
 from qlora_kit.config import Quantization
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.engine.engine import Engine
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo, find_repo
+from qlora_kit.hub import Repo
 from qlora_kit.runs.finding import find_model, run_of
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.calibrated import codes_of
+from qlora_kit.weights.finding import find_weights
 from qlora_kit.weights.loading import load_model
 
 
@@ -49,6 +51,8 @@ class ModelSource:
         trained = provenance if repo.is_adapter else None
         settings = trained.quantization if trained else Quantization(type="none")
         changes = {"type": quantization or settings.type, "compute_dtype": dtype or "auto"}
+        if changes["type"] != settings.type:
+            changes["rounding"] = "nearest"
         base = _as_trained(origin, settings.model_copy(update=changes), backend, trained)
         if trained and not trained.is_of(base):
             if base_now:
@@ -57,6 +61,8 @@ class ModelSource:
                 f"The base model {trained.base} has changed since '{name}' was trained on it. Restore it, or name a "
                 "copy of the original with --base PATH."
             )
+        if trained and base.quantization.rounding == "calibrated":
+            base.calibrated = codes_of(repo, trained.codes)
         chat = ChatFormat(repo if repo.file("tokenizer_config.json") else origin)
         return ModelSource(base, chat, repo if repo.is_adapter else None, provenance, run_of(name))
 
@@ -65,9 +71,11 @@ class ModelSource:
         """The system prompt that it was trained with."""
         return self.provenance.system if self.provenance else None
 
-    def on_cpu(self, dtype: str) -> "ModelSource":
+    def on(self, backend: Backend, dtype: str) -> "ModelSource":
         settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})
-        return replace(self, base=_as_trained(self.base.repo, settings, backend_of("cpu"), self.provenance))
+        base = _as_trained(self.base.repo, settings, backend, self.provenance)
+        base.calibrated = self.base.calibrated
+        return replace(self, base=base)
 
     def load(self, fp8_kernels: bool = False) -> "LoadedModel":
         if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):
@@ -92,13 +100,13 @@ def _base_of(adapter: Repo, provenance: Provenance | None, base_now: str | None)
         config = read_config(adapter)
         name, revision = config.base_model_name_or_path, config.revision
     if base_now:
-        return find_repo(base_now, revision if base_now == name else None, adapter.trust_remote_code)
+        return find_weights(base_now, revision if base_now == name else None, adapter.trust_remote_code)
     try:
         if not name:
             raise UserError("Its adapter_config.json names none.")
-        if provenance and not revision and not Path(name).is_dir():  # the hub may have another model of that name
+        if provenance and not revision and not Path(name).exists():  # the hub may have another model of that name
             raise UserError(f"It was the folder '{name}'.")
-        return find_repo(name, revision, adapter.trust_remote_code)
+        return find_weights(name, revision, adapter.trust_remote_code)
     except UserError as error:
         raise UserError(
             f"Can't find the base model of '{adapter.name}'. {error} Say where it is now with --base PATH."
@@ -129,6 +137,8 @@ class LoadedModel:
 
     def lend(self, wanted: Base) -> nn.Module:
         """The weights, for a training run that would have loaded the same."""
+        if wanted.quantization.rounding == "calibrated":
+            raise UserError("A calibrated run loads its own base, which a sweep makes only once. Leave `base` out.")
         have, want = ((b.repo.name, b.repo.revision, b.quantization.model_dump()) for b in (self.base, wanted))
         if self.adapted or have != want:
             raise UserError(f"`base` must be the config's model without an adapter: {want}. It is {have}.")

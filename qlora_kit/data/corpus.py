@@ -70,7 +70,7 @@ def load_data(data: Data, chat: ChatFormat, context: int, seed: int, text_window
     train = read_sources(data.train, data, chat, context, text_window, is_training=True)
     validation = None
     if isinstance(data.eval, float):
-        train, validation = _hold_out(train, data.eval, seed)
+        train, validation = hold_out(train, data.eval, seed)
     elif data.eval:
         validation = read_sources(data.eval, data, chat, context, text_window)
     if any(source.weight for source in data.train):
@@ -149,7 +149,7 @@ def _check_left_out(corpus: Corpus, too_long: str) -> None:
         )
 
 
-def _hold_out(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:
+def hold_out(corpus: Corpus, fraction: float, seed: int) -> tuple[Corpus, Corpus]:
     """Copies of one row stay on one side, so that the held-out rows are really unseen."""
     distinct = np.unique(corpus.items["digest"])
     count = max(1, round(fraction * len(distinct)))

@@ -13,7 +13,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.evaluation.results import perplexity
 from qlora_kit.kernels.head import divergence
 from qlora_kit.models import LoadedModel
-from qlora_kit.packing import Pack
+from qlora_kit.packing import Example, Pack
 
 WORST = 5
 
@@ -44,6 +44,20 @@ class Comparison:
 def compare(first: LoadedModel, second: LoadedModel, corpus: Corpus) -> Comparison:
     if first.chat.tokenizer.get_vocab() != second.chat.tokenizer.get_vocab():
         raise UserError("The two models have different tokens, so their predictions can't be compared.")
+    owned = [(index, example) for index in range(len(corpus)) for example in corpus.examples([index])]
+    sums = compare_examples(first, second, [example for _, example in owned])
+    counts = np.array([len(example.targets) for _, example in owned])
+    kl, agreement, *logprobs = (sums.sum(0) / counts.sum()).tolist()
+    worst = []
+    for place in np.argsort(-sums[:, 0] / counts)[:WORST]:
+        index, example = owned[place]
+        text = first.chat.tokenizer.decode(example.ids[example.targets[:20]])
+        worst.append({"row": corpus.where(index)[1], "kl": float(sums[place, 0] / counts[place]), "text": text})
+    return Comparison(kl, agreement, [perplexity(-logprob) for logprob in logprobs], int(counts.sum()), worst)
+
+
+def compare_examples(first: LoadedModel, second: LoadedModel, examples: list[Example]) -> np.ndarray:
+    """For each, summed over its learned tokens: the KL, whether the top tokens agree, and both log-probabilities."""
     vocabulary = min(model.engine.paths.fast.head.vocabulary for model in (first, second))  # the rest is padding
     planning = min(second.engine, first.engine, key=lambda engine: engine.paths.fast.longest)  # its packs suit both
 
@@ -58,13 +72,4 @@ def compare(first: LoadedModel, second: LoadedModel, corpus: Corpus) -> Comparis
             parts.append(torch.stack([divergence(p, q), p.argmax(1) == q.argmax(1), *picked], 1))
         return [values.sum(0, dtype=float) for values in pack.per_example(torch.cat(parts).cpu().numpy())]
 
-    owned = [(index, example) for index in range(len(corpus)) for example in corpus.examples([index])]
-    sums = np.array(planning.map("Comparing", [example for _, example in owned], compute))
-    counts = np.array([len(example.targets) for _, example in owned])
-    kl, agreement, *logprobs = (sums.sum(0) / counts.sum()).tolist()
-    worst = []
-    for place in np.argsort(-sums[:, 0] / counts)[:WORST]:
-        index, example = owned[place]
-        text = first.chat.tokenizer.decode(example.ids[example.targets[:20]])
-        worst.append({"row": corpus.where(index)[1], "kl": float(sums[place, 0] / counts[place]), "text": text})
-    return Comparison(kl, agreement, [perplexity(-logprob) for logprob in logprobs], int(counts.sum()), worst)
+    return np.array(planning.map("Comparing", examples, compute))

@@ -17,19 +17,11 @@ Conversion = Callable[[Iterable[tuple[str, Tensor]]], Iterator[tuple[str, Tensor
 
 def as_fp8(merged: Merged) -> tuple[Conversion, dict[str, Any]]:
     """A scale for each output channel, and activations scaled token by token at inference: it needs no calibration."""
-    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme, quantize
+    from compressed_tensors.quantization import preset_name_to_scheme, quantize
     from compressed_tensors.quantization.utils import calculate_qparams
 
-    if any(type(module) is not nn.Linear for module in merged.base.linears.values()):
-        raise UserError(
-            "FP8 export is for models made of plain linear layers. Export `merged`, and use llm-compressor."
-        )
-    layers = _Layers(merged)
-    scheme = preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
+    layers, scheme = Layers(merged, "FP8"), preset_name_to_scheme("FP8_DYNAMIC", ["Linear"])
     scheme.format = "float-quantized"
-    config = QuantizationConfig(
-        config_groups={"group_0": scheme}, format=scheme.format, ignore=layers.ignored, quantization_status="compressed"
-    )
 
     def converted(tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for key, tensor in tensors:
@@ -41,14 +33,16 @@ def as_fp8(merged: Merged) -> tuple[Conversion, dict[str, Any]]:
                 yield f"{name}_scale", scale
                 yield name, quantize(weight.float(), scale.float(), None, scheme.weights, torch.float8_e4m3fn)
 
-    return converted, config.model_dump(mode="json")
+    return converted, layers.settings(scheme)
 
 
-class _Layers:
+class Layers:
     """Which tensors are compressed. The format knows only linear layers, so each expert's matrices must be such."""
 
-    def __init__(self, merged: Merged):
+    def __init__(self, merged: Merged, format: str):
         self.merged, base = merged, merged.base
+        if any(type(module) is not nn.Linear for module in base.linears.values()):
+            raise UserError(f"{format} export is for models made of plain linear layers. Export `merged` instead.")
         self.linears = {name for name in merged.layers.values() if name in base.linears}
         self.expert_names = {part: separate_names(base, part) for part in {n.rpartition(".")[2] for n in merged.files}}
         self.has_experts = bool(merged.files) and all(self.expert_names.values())
@@ -64,6 +58,28 @@ class _Layers:
             renamed = [key.removesuffix(".weight") for key in merged.stack_of_key if key.endswith(".weight")]
             self.ignored += [r"re:.*\.experts(\..*)?$", *renamed]
 
+    @property
+    def widths(self) -> set[int]:
+        """Of the inputs of all that is compressed."""
+        base = self.merged.base
+        stacks = base.stacks.values() if self.has_experts else ()
+        return {base.linears[name].in_features for name in self.linears} | {stack.shape[2] for stack in stacks}
+
+    def settings(self, scheme: Any) -> dict[str, Any]:
+        from compressed_tensors.quantization import QuantizationConfig
+
+        own = {"format": scheme.format, "ignore": self.ignored, "quantization_status": "compressed"}
+        return QuantizationConfig(config_groups={"group_0": scheme}, **own).model_dump(mode="json")
+
+    def keys_of(self, name: str, expert: int) -> list[str]:
+        """Of the matrices that lie above each other in a linear layer's weight, or in one expert of a stack."""
+        file = self.merged.files.get(name)
+        if not file:
+            return [self.merged.base.keys[name]]
+        if not file.fused:
+            return file.separate[expert]
+        return [f"{file.fused.rpartition('.')[0]}.{expert}.{own}" for own in self.expert_names[name.rpartition(".")[2]]]
+
     def matrices(self, key: str, tensor: Tensor) -> dict[str, Tensor]:
         """Those that are compressed in its place, by their keys."""
         merged, stack = self.merged, self.merged.stack_of_key.get(key)
@@ -71,9 +87,5 @@ class _Layers:
             return {key: tensor} if merged.layers.get(key) in self.linears else {}
         if not merged.files[stack].fused:
             return {key: tensor}
-        module, names = key.rpartition(".")[0], self.expert_names[stack.rpartition(".")[2]]
-        return {
-            f"{module}.{number}.{name}": matrix
-            for number, expert in enumerate(tensor)
-            for name, matrix in zip(names, expert.chunk(len(names)), strict=True)
-        }
+        keys = [own for number in range(len(tensor)) for own in self.keys_of(stack, number)]
+        return dict(zip(keys, tensor.flatten(0, 1).chunk(len(keys)), strict=True))

@@ -1,19 +1,22 @@
 """`qlora-kit export`: check the destination, write beside it, read it back, and only then give it its name."""
 
 from dataclasses import dataclass
-from importlib.util import find_spec
 from pathlib import Path
 
 from qlora_kit import atomic
-from qlora_kit.console import say, size
+from qlora_kit.console import counted, say, size
 from qlora_kit.errors import UserError
-from qlora_kit.exporting.check import can_read_back, divergence_of_export
+from qlora_kit.evaluation.reading import HowToRead
+from qlora_kit.exporting.check import can_read_back, divergence_as_stored, divergence_of_export
+from qlora_kit.exporting.low_bit import calibrate_gguf, write_compressed
 from qlora_kit.exporting.merge import Merged, adapted_skeleton
 from qlora_kit.exporting.modelfile import modelfile
+from qlora_kit.exporting.rows import find_rows
 from qlora_kit.exporting.standard import write_adapter, write_standard
 from qlora_kit.models import ModelSource
 from qlora_kit.runs.handover import without_paths, write_beside_weights
 from qlora_kit.runs.provenance import Provenance
+from qlora_kit.weights.finding import need_gguf
 
 
 @dataclass
@@ -22,6 +25,7 @@ class Export:
     bytes: int
     kl: float | None  # from the trained model; None if it was not read back
     is_adapter: bool = False
+    held_out: int = 0  # the rows that `kl` is on, if they are the user's
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -29,21 +33,30 @@ class Export:
     def __str__(self) -> str:
         if self.is_adapter:
             return f"Wrote {self.path}: {size(self.bytes)}. To publish it:\n  hf upload YOUR_NAME/MODEL {self.path}"
-        check = (
-            "It was not read back."
-            if self.kl is None
-            else f"Read back, its KL from the trained model is {self.kl:.2g}."
-        )
+        check = "It was not read back."
+        if self.kl is not None:
+            rows = f", on {counted(self.held_out, 'held-out row')}" if self.held_out else ""
+            check = f"Read back, its KL from the trained model is {self.kl:.2g}{rows}."
         return f"Wrote {self.path}: {size(self.bytes)}. {check}"
 
 
 def export(
-    model: ModelSource, destination: Path, format: str, gguf_type: str, onto_original: bool, check: bool
+    model: ModelSource,
+    destination: Path,
+    format: str,
+    gguf_type: str,
+    onto_original: bool,
+    check: bool,
+    data: str | None,
+    how: HowToRead,
 ) -> Export:
     if not model.adapter:
         raise UserError(f"'{model.base.repo.name}' has no adapter to merge. Export a run or an adapter folder.")
-    if format == "gguf" and not find_spec("gguf"):
-        raise UserError("GGUF export needs one more package: pip install gguf")
+    if format == "gguf":
+        need_gguf()
+    is_low_bit = format in ("int4", "nvfp4") or (format == "gguf" and gguf_type not in ("BF16", "Q8_0"))
+    if data and not is_low_bit:
+        raise UserError("--data is for calibrating an export below 8 bits: int4, nvfp4, or GGUF in Q4_0 or a K-quant.")
     is_file = format == "gguf" and destination.suffix == ".gguf"
     beside = destination.with_suffix(".Modelfile") if is_file else None
     _check_destination(model, destination, beside)
@@ -56,7 +69,8 @@ def export(
             write_beside_weights(stage, model.base, model.chat, provenance)
         return Export(destination, _bytes_in(destination), None, is_adapter=True)
 
-    merged = Merged(model, onto_original)
+    merged, kind = Merged(model, onto_original), gguf_type if format == "gguf" else format
+    rows = find_rows(model, data, how) if is_low_bit else None
     with atomic.staged(destination.resolve()) as stage:
         if not is_file:
             stage.mkdir()
@@ -66,23 +80,31 @@ def export(
 
             for_ollama = modelfile(model.chat, model.system, destination.name if is_file else weights.name)
             write_gguf(weights, model, merged, provenance, gguf_type)
+            if rows:
+                calibrate_gguf(weights, model, merged, rows)
             if not is_file:
                 (stage / "Modelfile").write_text(for_ollama, "utf-8")
         else:
-            write_standard(stage, model, merged, fp8=format == "fp8")
+            if is_low_bit:
+                write_compressed(stage, model, merged, format, rows)
+            else:
+                write_standard(stage, model, merged, fp8=format == "fp8")
             write_beside_weights(stage, model.base, model.chat, provenance)
-        kl = None
-        if check and can_read_back(model, format):
+        kl, held_out = None, rows.held_out if rows else None
+        if check and can_read_back(model, format, is_low_bit):
             say("Reading it back.")
-            kl = divergence_of_export(model, weights, format, merged)
-            if not kl < _most_divergence(gguf_type if format == "gguf" else format, onto_original):
+            if is_low_bit:
+                kl = divergence_as_stored(model, weights, held_out)
+            else:
+                kl = divergence_of_export(model, weights, format, merged)
+            if not kl < _most_divergence(kind, onto_original):
                 raise UserError(
                     f"The export's KL from the trained model is {kl:.3g}. That is broken, so it was not kept."
                 )
         _check_destination(model, destination, beside)  # again, since minutes may have passed
     if beside:
         atomic.write_text(beside, for_ollama)
-    return Export(destination, _bytes_in(destination), kl)
+    return Export(destination, _bytes_in(destination), kl, held_out=len(held_out or ()))
 
 
 def _bytes_in(path: Path) -> int:

@@ -10,25 +10,8 @@ from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.conversation import Conversation
 from qlora_kit.errors import UserError
 from qlora_kit.runs.provenance import Provenance
-
-CONVERTER = "Export `merged`, and convert that with llama.cpp's convert_hf_to_gguf.py."
-
-# llama.cpp has each way of splitting text built in, under a name. A wrong name would silently give other tokens.
-_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
-_REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_UPPER, _LOWER, _LEAD = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]", r"[^\r\n\p{L}\p{N}]?"
-_TEKKEN = rf"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*|\p{{N}}" + _REST.replace(r"[\r\n]*|", r"[\r\n/]*|")
-SPLITTERS = {
-    ("bytes and words",): "gpt-2",
-    ("digits", "bytes and words"): "smollm",
-    (_WORDS + r"\p{N}{1,3}" + _REST, "bytes"): "llama-bpe",
-    (_WORDS + r"\p{N}" + _REST, "bytes"): "qwen2",
-    (
-        _WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+") + r"\p{N}" + _REST.replace(r"\p{L}", r"\p{L}\p{M}"),
-        "bytes",
-    ): "qwen35",
-    (_TEKKEN, "bytes"): "tekken",
-}
+from qlora_kit.weights.gguf import CONVERTER
+from qlora_kit.weights.gguf.tokenizer import SPLITTERS
 
 
 def add_vocabulary(

@@ -1,6 +1,5 @@
 """The trained model's weights with the adapter merged in, one tensor at a time."""
 
-import math
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 
@@ -15,11 +14,11 @@ from qlora_kit.adapters.merging import innermost, merged_bias, merged_weight
 from qlora_kit.adapters.on_experts import is_on_stack, merged_expert
 from qlora_kit.errors import UserError
 from qlora_kit.models import ModelSource
-from qlora_kit.weights.loading import LEGACY_BUFFERS
-from qlora_kit.weights.rounding import quantize
-from qlora_kit.weights.stack_files import in_4bit, read_expert, stack_files
+from qlora_kit.weights.calibrated import Calibrated
+from qlora_kit.weights.stack_files import read_expert, stack_files
 from qlora_kit.weights.stacks import Stack
 from qlora_kit.weights.structure import decoder_layers
+from qlora_kit.weights.supplier import Nearest
 
 
 def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
@@ -38,10 +37,11 @@ class Merged:
         self.base = base = model.base
         self.dtype = torch.float16 if base.dtype == torch.float16 else torch.bfloat16
         self.rounds = base.to_4bit and not onto_original
+        self.supplier = Calibrated(base) if base.calibrated else Nearest(base)
         self.adapted = adapted_skeleton(model)
         self.vocabulary: int = self.adapted.config.get_text_config().vocab_size
         self.names = {key: name for name, key in base.keys.items()}  # each tensor's, in the model
-        self.sources = {key: key for key in sorted(base.reader.names) if not key.endswith(LEGACY_BUFFERS)}
+        self.sources = {key: key for key in sorted(base.reader.names) if not base.is_litter(key)}
         self.ends = (base.skeleton.get_input_embeddings(), base.skeleton.get_output_embeddings())
         adapted_ends = (self.adapted.get_input_embeddings(), self.adapted.get_output_embeddings())
         self.is_untied = base.is_tied and any(isinstance(end, LoraLayer | ModulesToSaveWrapper) for end in adapted_ends)
@@ -83,14 +83,6 @@ class Merged:
         if self.rounds and unplaced:
             raise UserError(f"Can't find the checkpoint's tensor for {unplaced[0]}. Export with --onto original.")
 
-    def size(self, key: str) -> int:
-        """About, in bytes."""
-        if file := self.files.get(self.stack_of_key.get(key, "")):
-            return file.shape.numel() // len(file.keys) * self.dtype.itemsize
-        if key not in self.layers:
-            return math.prod(self.base.reader.stored_shape(key)) * self.dtype.itemsize
-        return self.base.skeleton.get_submodule(self.layers[key]).weight.numel() * self.dtype.itemsize
-
     def tensors(self, keys: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
         for key in keys:
             if key in self.stack_of_key:
@@ -113,8 +105,7 @@ class Merged:
             frozen = read_expert(base, file, number)
         else:
             if not self._rounded or self._rounded[0] != name:
-                experts = (read_expert(base, file, each) for each in range(file.shape[0]))
-                self._rounded = name, in_4bit(base, experts, file.shape, torch.device("cpu"))
+                self._rounded = name, self.supplier.stack(name)
             frozen = self._rounded[1].dense([number])[0]
         return merged_expert(self.adapted.get_submodule(module), part, number, frozen).to(self.dtype)
 
@@ -138,12 +129,13 @@ class Merged:
         for child in layer.split(".") if layer else ():
             module = getattr(innermost(module), child)
         own = getattr(innermost(module), part)
-        tensor = self.base.reader.dense(self.sources[key]) if own.is_meta else own.detach()
-        if part != "weight":
-            return merged_bias(module, tensor) if part == "bias" else tensor
-        weight = tensor.T if isinstance(frozen, Conv1D) else tensor
-        if self.rounds and layer in self.base.linears and own.is_meta:
-            weight = quantize(weight.to(self.base.dtype), self.base.quantization).dense()
+        if self.rounds and layer in self.base.linears and own.is_meta and part == "weight":
+            weight = self.supplier.linear(self.names[key]).dense()
+        else:
+            tensor = self.base.reader.dense(self.sources[key]) if own.is_meta else own.detach()
+            if part != "weight":
+                return merged_bias(module, tensor) if part == "bias" else tensor
+            weight = tensor.T if isinstance(frozen, Conv1D) else tensor
         if frozen in self.ends and len(weight) != len(own):
             weight = with_rows(weight.to(self.base.dtype), len(own))
         weight = merged_weight(module, weight)

@@ -9,6 +9,7 @@ from qlora_kit.console import counted
 from qlora_kit.hub import Repo
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.calibrated import CALIBRATED
 
 ASKING = """\
 tokenizer = AutoTokenizer.from_pretrained(name)
@@ -35,6 +36,8 @@ def model_card(folder: Path, base: Base, provenance: Provenance) -> str:
         weights = (
             f"in {settings.type.upper()} (block {settings.block_size}, double quantization {settings.double_quant})"
         )
+    if provenance.codes:
+        weights += ", rounded to suit the training data"
     trained = f"Trained with qlora-kit for {counted(provenance.step, 'step')}," if provenance.step else "Trained"
     paragraphs = [
         "\n".join(["---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---"]),
@@ -68,7 +71,9 @@ def _adapter_code(adapter: Repo, base: Base, provenance: Provenance) -> str:
     settings, auto = provenance.quantization, base.auto_class.__name__
     origin = f"base = {json.dumps(provenance.base)}" + ("" if provenance.revision else "  # the base model's folder")
     is_4bit, is_compressed = settings.type in ("nf4", "fp4"), bool(base.format.companions)
-    if is_4bit and (is_compressed or settings.block_size != 64):
+    if provenance.codes and not base.stacks:
+        return _calibrated_code(adapter, base, provenance)
+    if provenance.codes or (is_4bit and (is_compressed or settings.block_size != 64)):
         loading = 'model = qlora_kit.load(name, base=base)\nprint(qlora_kit.chat(model, "Hello!"))'
         return (
             f"import qlora_kit  # transformers can't quantize the base as training did\n\n{NAME}\n{origin}\n{loading}"
@@ -94,6 +99,20 @@ def _adapter_code(adapter: Repo, base: Base, provenance: Provenance) -> str:
     lines.append(
         "\n    ".join([f"model = {auto}.from_pretrained(", "base,", *(f"{option}," for option in options)]) + "\n)"
     )
+    return _with_adapter(adapter, base, imports, lines)
+
+
+def _calibrated_code(adapter: Repo, base: Base, provenance: Provenance) -> str:
+    auto, dtype = base.auto_class.__name__, provenance.quantization.compute_dtype
+    folder = Path(adapter.name)
+    up = "" if (folder / CALIBRATED).exists() else "../../" if folder.parent.name == "checkpoints" else "../"
+    loading = f'model = {auto}.from_pretrained(f"{{name}}/{up}{CALIBRATED}", dtype=torch.{dtype}, device_map="auto")'
+    lines = ['name = "."  # this folder. From the hub, download it first.', loading]
+    return _with_adapter(adapter, base, [auto, "AutoTokenizer", "GenerationConfig"], lines)
+
+
+def _with_adapter(adapter: Repo, base: Base, imports: list[str], lines: list[str]) -> str:
+    """`lines` load the base."""
     vocabulary = vocabulary_of(base, read_config(adapter), read_shapes(adapter))
     if vocabulary != base.text_config.vocab_size:
         lines.append(f"model.resize_token_embeddings({vocabulary})")

@@ -19,8 +19,10 @@ from qlora_kit.hub import Repo
 from qlora_kit.runs.checkpoints import STATE, checkpoints
 from qlora_kit.runs.identity import DamagedRun, Ending, Identity, Info, Kept, read_info
 from qlora_kit.runs.provenance import FILE, FORMAT, Provenance, is_as_written
+from qlora_kit.weights.base import Codes
+from qlora_kit.weights.calibrated import CALIBRATED, share_codes
 
-RESULTS = ("adapter", "checkpoints", "eval")
+RESULTS = ("adapter", "checkpoints", "eval", CALIBRATED)
 RECORDS = ("metrics.jsonl", "left_out.jsonl", "loss.png", "config.yaml", "run.json")
 
 
@@ -126,18 +128,22 @@ class RunDirectory:
             return str(error).partition(" Restore it")[0]
         return None
 
-    def begin(self, run: Identity, left_out: list[dict[str, Any]]) -> Info:
+    def begin(self, run: Identity, left_out: list[dict[str, Any]], codes: Codes | None) -> Info:
         """Called once the job is sure to start, so that a mistake in a restart moves no earlier run."""
         with atomic.writing(self.path):
             if not self.info:
                 self._clear()
             elif self.info.finished and run.steps > self.info.steps:
                 self.info.ends[self.info.steps] = self._keep_a_copy().relative_to(self.path).as_posix()
-        first = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window}
+        first: dict[str, Any] = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window}
         first |= {"inherits": True, "plain_experts": False}
-        now = {"model": run.model, "revision": run.revision, "contents": run.contents, "settings": run.settings}
+        now: dict[str, Any] = {"model": run.model, "revision": run.revision, "contents": run.contents}
+        now |= {"settings": run.settings}
+        now |= {"codes": codes.fingerprint if codes else None, "working_folder": str(Path.cwd())}
         self.info = Info(**dict(self.info or first) | now | {"format": FORMAT, "steps": run.steps, "finished": False})
         self.mark(finished=False)
+        if codes and not (self.path / CALIBRATED).exists():
+            share_codes(codes.folder, self.path)
         config = run.config.model_dump(mode="json") | {"revision": run.revision}
         atomic.write_text(self.path / "config.yaml", yaml.safe_dump(config, sort_keys=False, allow_unicode=True))
         if left_out:
@@ -156,7 +162,7 @@ class RunDirectory:
         atomic.remove(self.adapter)
 
     def _clear(self) -> None:
-        if self._has_begun() or (self.path / "eval").exists():
+        if self._has_begun() or any((self.path / name).exists() for name in RESULTS):
             say(f"The earlier run is now in {self._move_aside([*RESULTS, *RECORDS])}.")
         for name in RECORDS:  # of a run that never took a step
             atomic.remove(self.path / name)
@@ -174,5 +180,7 @@ class RunDirectory:
             stage.mkdir()
             for path in (self.path / name for name in ("adapter", *RECORDS) if (self.path / name).exists()):
                 (shutil.copytree if path.is_dir() else shutil.copyfile)(path, stage / path.name)
+        if (self.path / CALIBRATED).exists():
+            share_codes(self.path / CALIBRATED, folder)
         say(f"The run as it was finished is kept in {folder}.")
         return folder

@@ -10,22 +10,21 @@ from qlora_kit import atomic
 from qlora_kit.adapters.attaching import WEIGHTS, read_weights
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo, find_repo
+from qlora_kit.hub import Repo
 from qlora_kit.runs.checkpoints import STATE, Damaged, checkpoints, read_checkpoint
 from qlora_kit.runs.identity import read_info
 from qlora_kit.runs.provenance import FILE, Provenance
+from qlora_kit.weights.finding import find_weights
 
 
 def find_model(name: str, trust_remote_code: bool = False) -> tuple[Repo, Provenance | None]:
-    """Like `find_repo`. If the kit wrote the folder, its files have been checked."""
+    """Like `find_weights`. If the kit wrote the folder, its files have been checked."""
     folder = Path(name).expanduser()
-    if name.endswith(".gguf") or (folder / "model.gguf").is_file():
-        raise UserError(f"{name} is a GGUF export, which llama.cpp and Ollama run. Name the run that it came from.")
     if (folder / "run.json").is_file() or (folder / "adapter" / FILE).is_file():
         name = str(_adapter_of_run(folder))
     elif (folder / STATE).is_file() and not (folder / FILE).exists():
         name = str(_adapter_of_bare_checkpoint(folder.resolve()))
-    repo = find_repo(name, None, trust_remote_code)
+    repo = find_weights(name, None, trust_remote_code)
     provenance = Provenance.read(repo)
     if provenance:
         provenance.check_files(repo)

@@ -7,6 +7,7 @@ from pathlib import Path, PureWindowsPath
 from transformers import GenerationConfig
 
 from qlora_kit.data.chat import ChatFormat
+from qlora_kit.hub import without_own_paths
 from qlora_kit.runs.card import model_card
 from qlora_kit.runs.provenance import TEMPLATE, Provenance
 from qlora_kit.weights.base import Base
@@ -37,7 +38,7 @@ def _write_tokenizer(folder: Path, chat: ChatFormat) -> None:
     tokenizer.save_pretrained(folder)
     path = folder / "tokenizer_config.json"
     saved = json.loads(path.read_bytes())
-    settings = {key: value for key, value in saved.items() if not key.endswith(("_file", "name_or_path"))}
+    settings = without_own_paths(saved)
     for key in ("backend", "is_local", "local_files_only", "model_specific_special_tokens"):
         settings.pop(key, None)
     if isinstance(settings.get("extra_special_tokens"), list):

@@ -20,6 +20,8 @@ FREE = (
     *("train.keep_checkpoints", "data.ignore"),
 )
 
+BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest"}  # what held for runs that were stored without them
+
 Ending = Literal[False, "done", "early"]
 
 
@@ -32,6 +34,8 @@ class Info(BaseModel):
     text_window: int | None = None  # the model's whole context
     inherits: bool = False  # the system prompt and quantization of lora.init_from
     plain_experts: bool = True  # neither quantized nor adapted
+    codes: str | None = None  # the fingerprint of its calibrated base
+    working_folder: str = ""  # where the config's relative paths start
     model: str
     revision: str | None
     contents: dict[str, str | None]
@@ -76,7 +80,7 @@ class Identity:
         return {key: value for key, value in flat.items() if not key.startswith(free)}
 
     def differences(self, info: Info) -> list[str]:
-        old, new = info.settings, self.settings
+        old, new = BEFORE_THEIR_KEYS | info.settings, self.settings
         found = [
             f"{key} was {old[key]!r}, and is now {new[key]!r}" for key in new if old.get(key, new[key]) != new[key]
         ]

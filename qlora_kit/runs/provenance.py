@@ -31,6 +31,7 @@ class Provenance(BaseModel):
     sample: str | None = None
     quantization: Quantization
     plain_experts: bool = True  # they were not quantized
+    codes: str | None = None  # the fingerprint of its calibrated base
     system: str | None = None
     has_conversations: bool = True  # or it has learned only plain text
     needs_repairs: bool = True  # of its template
@@ -43,7 +44,12 @@ class Provenance(BaseModel):
     @staticmethod
     def of(base: Base, **training: Any) -> "Provenance":
         origin = {"base": base.repo.name, "revision": base.repo.revision, "fingerprint": base.fingerprint}
-        stored = {"sample": base.sample, "quantization": base.quantization, "plain_experts": base.plain_experts}
+        stored: dict[str, Any] = {
+            "sample": base.sample,
+            "quantization": base.quantization,
+            "plain_experts": base.plain_experts,
+        }
+        stored["codes"] = base.calibrated.fingerprint if base.calibrated else None
         return Provenance.model_validate(origin | stored | training)
 
     @staticmethod
@@ -59,7 +65,7 @@ class Provenance(BaseModel):
 
     def write(self, folder: Path, with_checksums: bool) -> None:
         """After the other files."""
-        files = sorted(folder.iterdir()) if with_checksums else []
+        files = sorted(filter(Path.is_file, folder.iterdir())) if with_checksums else []
         changes = {"format": FORMAT, "checksums": {path.name: checksum(path) for path in files}}
         (folder / FILE).write_text(self.model_copy(update=changes).model_dump_json(indent=2), "utf-8")
 

@@ -17,19 +17,20 @@ from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.corpus import Batches, load_data
 from qlora_kit.engine.memory.budget import STEPS_SAMPLED, Workload
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo, find_repo
+from qlora_kit.hub import Repo
 from qlora_kit.packing import Group, each_alone
 from qlora_kit.runs.finding import find_model
 from qlora_kit.runs.identity import Identity, Kept
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.training.objectives import Supervised
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.finding import find_weights
 
 
 class TrainingSetup:
     def __init__(self, config: Config, backend: Backend, kept: Kept | None = None):
         kept = kept or Kept()
-        repo = find_repo(config.model, kept.commit or config.revision, config.trust_remote_code)
+        repo = find_weights(config.model, kept.commit or config.revision, config.trust_remote_code)
         start = config.lora.init_from
         self.start: Repo | None
         self.parent: Provenance | None

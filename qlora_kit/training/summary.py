@@ -47,7 +47,8 @@ def _storage(engine: Engine) -> str:
     if quantized:
         kind = base.quantization.type if base.to_4bit else base.format.name
         count = base.weight_count - plain // base.dtype.itemsize
-        text += f" ({count / base.weight_count:.0%} of them in {kind.upper()} at {8 * quantized / count:.2f} bits)"
+        text += f" ({count / base.weight_count:.0%} of them in {kind.upper()} at {8 * quantized / count:.2f} bits"
+        text += ", calibrated)" if base.calibrated else ")"
     return text
 
 

@@ -24,6 +24,7 @@ from qlora_kit.runs.directory import RunDirectory
 from qlora_kit.runs.handover import write_beside_weights
 from qlora_kit.runs.metrics import repair_metrics
 from qlora_kit.runs.provenance import Provenance
+from qlora_kit.training.calibrating import codes_for_run
 from qlora_kit.training.loop import Loop
 from qlora_kit.training.optimizer import Optimizer
 from qlora_kit.training.run import Run, last_step
@@ -56,10 +57,10 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
         source = ModelSource(setup.base, setup.chat, None, setup.provenance(), directory.path)
         evaluator = Evaluator(config.tasks, source, HowToRead()) if config.tasks else None
 
-        adapted, loop = _load(setup, ranks, lender, stack)
+        adapted, loop = _load(setup, ranks, lender, stack, directory)
         _resume(loop, directory)
         if ranks.is_main:
-            info = directory.begin(setup.identity(), setup.left_out)
+            info = directory.begin(setup.identity(), setup.left_out, setup.base.calibrated)
             tracker = Tracker(
                 directory.path, setup.config, info.id, loop.progress.step, setup.steps, setup.base.backend
             )
@@ -85,7 +86,9 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
         return run
 
 
-def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack: ExitStack) -> tuple[PeftModel, Loop]:
+def _load(
+    setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack: ExitStack, directory: RunDirectory
+) -> tuple[PeftModel, Loop]:
     """The model with its adapter, and the loop that trains it. `stack` undoes what a borrowed model would keep."""
     base, config = setup.base, setup.config
     if lender:
@@ -93,6 +96,9 @@ def _load(setup: TrainingSetup, ranks: Ranks, lender: LoadedModel | None, stack:
     budget = TrainingBudget(setup.workload(), ranks.count, weights_loaded=lender is not None)
     budget.check(expected_planner(budget))
     stack.enter_context(budget.enforced())
+    if base.quantization.rounding == "calibrated" and not lender:
+        memory = budget.limit - budget.parts["process and libraries"]
+        base.calibrated = codes_for_run(setup, directory, ranks, memory)
     model = lender.lend(base) if lender else load_model(base, sharded=ranks.in_lockstep)
     if lender:
         stack.enter_context(removed_afterwards(model))

@@ -1,6 +1,7 @@
 """The base model, and all that is known of it before its weights load."""
 
 from functools import cached_property
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +18,8 @@ from qlora_kit.backend import Backend
 from qlora_kit.config import Quantization
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
-from qlora_kit.weights.formats import Bnb4bit, bits_of_4bit, find_format
+from qlora_kit.weights.finding import GgufRepo, find_format
+from qlora_kit.weights.formats import Bnb4bit, bits_of_4bit
 from qlora_kit.weights.reader import WeightReader
 from qlora_kit.weights.structure import (
     auto_class_of,
@@ -33,6 +35,13 @@ from qlora_kit.weights.structure import (
 class Conversion(NamedTuple):
     operations: tuple[Any, ...]  # transformers'
     place: int  # of the tensor's kind, among those that go into one parameter
+
+
+class Codes(NamedTuple):
+    """A saved, calibrated rounding of a base."""
+
+    folder: Path
+    fingerprint: str
 
 
 class Base:
@@ -52,7 +61,7 @@ class Base:
         self.repo, self.backend, self.plain_experts = repo, backend, plain_experts
         if repo.is_adapter:
             raise UserError(f"'{repo.name}' is an adapter. Set `model` to its base, and lora.init_from to it.")
-        self.format = find_format(repo.json("config.json"))
+        self.format = find_format(repo)
         config = repo.load(AutoConfig)
         if quantization.compute_dtype == "auto":
             self.dtype = backend.default_dtype(config.get_text_config().model_type)
@@ -73,6 +82,9 @@ class Base:
         kind, dtype_name = self._resolved(quantization.type), str(self.dtype).removeprefix("torch.")
         self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
         self.to_4bit = kind in ("nf4", "fp4")
+        self.calibrated: Codes | None = None  # set before the weights load, if they are so rounded
+        if quantization.rounding == "calibrated" and not self.to_4bit:
+            raise UserError("quantization.rounding is for weights that are rounded at load. Set quantization.type=nf4.")
 
     def _resolved(self, kind: str) -> str:
         if isinstance(self.format, Bnb4bit) and kind in ("auto", self.format.name):
@@ -94,6 +106,10 @@ class Base:
 
     @cached_property
     def reader(self) -> WeightReader:
+        if isinstance(self.repo, GgufRepo):
+            from qlora_kit.weights.gguf.reader import GgufReader
+
+            return GgufReader(self.repo, self.format, self.skeleton)
         return WeightReader(self.repo, self.format)
 
     @cached_property
@@ -109,6 +125,13 @@ class Base:
     def is_text(self, name: str) -> bool:
         """Whether a module or a tensor is outside the vision and audio towers, which are never loaded."""
         return not f"{name}.".startswith(tuple(f"{tower}." for tower in self.towers))
+
+    def is_litter(self, key: str) -> bool:
+        """Older checkpoints store some constants, and AutoGPTQ's have a bias of zeros for each layer that has none."""
+        if key.endswith((".attn.bias", ".masked_bias", ".inv_freq")):
+            return True
+        is_bias = key.endswith(".bias") and key not in self.destinations and key in self.reader.names
+        return is_bias and self.reader.is_encoded(f"{key[:-4]}weight") and not self.reader.stored(key).any()
 
     @cached_property
     def lookups(self) -> dict[str, nn.Embedding]:
@@ -161,6 +184,11 @@ class Base:
         """Their weights that 4-bit loading quantizes, and that can have adapters."""
         experts = {} if self.plain_experts else self.experts
         return {f"{name}.{part}": getattr(m, part) for name, m in experts.items() for part in stack_names(m)}
+
+    @property
+    def rounded_names(self) -> list[str]:
+        """Of the parameters that 4-bit loading quantizes."""
+        return [*(f"{name}.weight" for name in self.linears), *self.stacks]
 
     @cached_property
     def weight_count(self) -> int:

@@ -69,11 +69,11 @@ class CompressedTensors(Format):
 
         sparsity = (settings.get("sparsity_config") or {}).get("format", "dense")
         if sparsity != "dense" or settings.get("transform_config"):
-            raise _unreadable(f"compressed-tensors with {'transforms' if sparsity == 'dense' else sparsity}")
+            raise unreadable(f"compressed-tensors with {'transforms' if sparsity == 'dense' else sparsity}")
         groups = (settings.get("config_groups") or {}).values()
         formats = {group.get("format") or settings.get("format") for group in groups if group.get("weights")}
         if unknown := formats - set(COMPRESSED_TENSORS):
-            raise _unreadable(f"compressed-tensors '{unknown.pop()}'")
+            raise unreadable(f"compressed-tensors '{unknown.pop()}'")
         known = settings.keys() & {"config_groups", "format", "ignore"}
         self.config = QuantizationConfig.model_validate({key: settings[key] for key in known})
         self.schemes = [scheme for scheme in self.config.config_groups.values() if scheme.weights]
@@ -96,7 +96,7 @@ class CompressedTensors(Format):
         if scheme is None:
             raise UserError(f"'{layer}' is stored with scales, but the checkpoint's config gives it no scheme.")
         compressor = BaseCompressor.get_value_from_registry(scheme.format or self.config.format)
-        return Encoded(_moved(tensors, device), lambda stored: compressor.decompress(stored, scheme)["weight"])
+        return Encoded(moved(tensors, device), lambda stored: compressor.decompress(stored, scheme)["weight"])
 
     def bits(self, layer: str) -> float | None:
         scheme = self._scheme(layer)
@@ -115,7 +115,7 @@ class PlainFP8(Format):
 
     def __init__(self, settings: dict[str, Any]):
         if settings.get("scale_fmt", "float") not in ("float", "ue8m0", None):
-            raise _unreadable(f"fp8 with scales in {settings['scale_fmt']}")
+            raise unreadable(f"fp8 with scales in {settings['scale_fmt']}")
         self.block = list(settings.get("weight_block_size") or ())
 
     def weight(self, layer: str, tensors: Tensors, device: torch.device) -> QuantizedWeight:
@@ -131,7 +131,7 @@ class PlainFP8(Format):
         def decode(stored: Tensors) -> torch.Tensor:
             return dequantize(stored["weight"], stored["weight_scale_inv"].float(), args=args)
 
-        return Encoded(_moved(tensors, device), decode)
+        return Encoded(moved(tensors, device), decode)
 
     def bits(self, layer: str) -> float:
         return 8 + (32 / math.prod(self.block) if self.block else 0)
@@ -154,7 +154,7 @@ class Mxfp4(Format):
             values = torch.nn.functional.embedding(stored["weight_packed"].int(), pairs)  # [rows, blocks, 16, 2]
             return values.mul_(scales.bfloat16()[..., None, None]).flatten(1)
 
-        return Encoded(_moved(tensors, device), decode)
+        return Encoded(moved(tensors, device), decode)
 
     def bits(self, layer: str) -> float | None:
         return 4 + 8 / 32 if ".experts." in layer else None
@@ -168,32 +168,14 @@ def _fp4_pairs(device: torch.device) -> torch.Tensor:
     return torch.stack([values[bytes_ % 16], values[bytes_ // 16]], 1).to(device)
 
 
-def _moved(tensors: Tensors, device: torch.device) -> Tensors:
+def moved(tensors: Tensors, device: torch.device) -> Tensors:
     """All but the shape, which is read on the host."""
     return {name: tensor if name == "weight_shape" else tensor.to(device) for name, tensor in tensors.items()}
 
 
-def find_format(config: dict[str, Any]) -> Format:
-    """From config.json alone, so that a format we can't read is refused before its weights download."""
-    settings = config.get("quantization_config") or config.get("compression_config")
-    if not settings:
-        return Format()
-    method = settings.get("quant_method", "bitsandbytes" if "load_in_4bit" in settings else "unnamed")
-    if method == "bitsandbytes":
-        if not settings.get("load_in_4bit"):
-            raise _unreadable("bitsandbytes 8-bit")
-        return Bnb4bit(settings)
-    if method == "compressed-tensors":
-        return CompressedTensors(settings)
-    if method == "fp8":
-        return PlainFP8(settings)
-    if method == "mxfp4":
-        return Mxfp4()
-    raise _unreadable(f"'{method}'")
-
-
-def _unreadable(name: str) -> UserError:
+def unreadable(name: str) -> UserError:
     return UserError(
         f"The model's weights are quantized as {name}, which qlora-kit can't read. Use its 16-bit original, or a "
-        "checkpoint in bitsandbytes 4-bit, FP8, MXFP4, or compressed-tensors FP8, INT8, INT4, NVFP4 or MXFP4."
+        "checkpoint in bitsandbytes 4-bit, AWQ, GPTQ, GGUF, FP8, MXFP4, ModelOpt's NVFP4, or compressed-tensors FP8, "
+        "INT8, INT4, NVFP4 or MXFP4."
     )

@@ -7,26 +7,26 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from transformers import CompressedTensorsConfig, GenerationConfig
-from transformers.pytorch_utils import Conv1D
 
 from qlora_kit.console import progress
 from qlora_kit.errors import UserError
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.calibrated import Calibrated
 from qlora_kit.weights.experts import keep_stack, use_our_routine
 from qlora_kit.weights.formats import Bnb4bit, CompressedTensors
-from qlora_kit.weights.quantized import FourBit, QuantizedWeight
+from qlora_kit.weights.quantized import FourBit, QuantizedWeight, dense_weight
 from qlora_kit.weights.reader import WeightReader
-from qlora_kit.weights.rounding import quantize
 from qlora_kit.weights.sharding import Sharded
 from qlora_kit.weights.stack_files import load_stack, stack_files
 from qlora_kit.weights.stacks import FourBitStack
 from qlora_kit.weights.structure import blank_towers, stack_names
+from qlora_kit.weights.supplier import Supplier, nearest, read_linear
 from qlora_kit.weights.warmup import NoWarmup
 
-LEGACY_BUFFERS = (".attn.bias", ".masked_bias", ".inv_freq")  # older checkpoints store these constants
 
-
-def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> nn.Module:
+def load_model(
+    base: Base, fp8_kernels: bool = False, sharded: bool = False, supplier: Supplier | None = None
+) -> nn.Module:
     """The frozen model. `fp8_kernels` asks for transformers' optimized FP8 inference, which has no gradients."""
     options = {"dtype": base.dtype, "device_map": {"": base.backend.device}, "output_loading_info": True}
     options["use_kernels"] = False  # or on a GPU, transformers downloads kernels from the hub and runs their code
@@ -35,7 +35,11 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
         raise UserError("train.shard_base shards 4-bit weights. Set quantization.type to nf4.")
     if base.needs_eager_attention:
         options["attn_implementation"] = "eager"
-    if fp8_kernels:
+    if base.quantization.rounding == "calibrated":
+        supplier = supplier or Calibrated(base)
+    if supplier:
+        model, report = _streamed(base, options, sharded, supplier)
+    elif fp8_kernels:
         if isinstance(base.format, CompressedTensors):
             options["quantization_config"] = CompressedTensorsConfig(use_optimized_inference=True)
         model, report = base.repo.load(base.auto_class, **options)
@@ -44,9 +48,9 @@ def load_model(base: Base, fp8_kernels: bool = False, sharded: bool = False) -> 
     ):
         model, report = _dequantized_by_transformers(base, options)
     else:
-        model, report = _streamed(base, options, sharded)
+        model, report = _streamed(base, options, sharded, None)
     for kind, problem in (("missing", "lacks"), ("unexpected", "has tensors that its model doesn't use, such as")):
-        names = sorted(name for name in report[f"{kind}_keys"] if not name.endswith(LEGACY_BUFFERS))
+        names = sorted(name for name in report[f"{kind}_keys"] if not base.is_litter(name))
         if names := list(filter(base.is_text, names)):
             raise UserError(f"The checkpoint '{base.repo.name}' {problem} {names[0]} ({len(names)} in all).")
     model.generation_config = GenerationConfig()  # no repetition penalty or sampling that the user didn't ask for
@@ -78,12 +82,14 @@ class _OnDemand:
         return self.reader.dense(self.name)[index]
 
 
-def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Module, dict[str, Any]]:
+def _streamed(
+    base: Base, options: dict[str, Any], sharded: bool, supplier: Supplier | None
+) -> tuple[nn.Module, dict[str, Any]]:
     """transformers builds the model around blanks that take no memory; each is then replaced by a quantized layer.
 
     The towers stay blank.
     """
-    layers, device = _quantized_layers(base), base.backend.device
+    layers, device = _quantized_layers(base, bool(supplier)), base.backend.device
     tensors: dict[str, Any] = {key: _OnDemand(base.reader, key) for key in base.reader.names}
     blank = torch.full((), torch.nan, dtype=base.dtype, device=device)
     wanted = base.skeleton.state_dict()
@@ -111,7 +117,7 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),)) if sharded else None
     for name in progress("Loading", "layers", layers):
         plain = model.get_submodule(name)
-        weight = _quantized(plain, layers[name], base)
+        weight = supplier.linear(f"{name}.weight") if supplier else _quantized(name, plain, base)
         if isinstance(weight, FourBit) and sharded:
             weight = Sharded(weight, mesh)
         model.set_submodule(name, weight.in_place_of(plain))
@@ -120,7 +126,11 @@ def _streamed(base: Base, options: dict[str, Any], sharded: bool) -> tuple[nn.Mo
         experts = model.get_submodule(name)
         use_our_routine(experts)
         for part in stack_names(experts):
-            stack = load_stack(base, f"{name}.{part}", files.get(f"{name}.{part}"), getattr(experts, part).data)
+            own, converted = f"{name}.{part}", getattr(experts, part).data
+            is_supplied = supplier and own in base.stacks
+            stack = (
+                supplier.stack(own) if supplier and is_supplied else load_stack(base, own, files.get(own), converted)
+            )
             if mesh and isinstance(stack, FourBitStack):
                 stack.weight = Sharded(stack.weight, mesh)
             keep_stack(experts, part, stack, blank)
@@ -135,22 +145,17 @@ def _keep_on_host(table: nn.Embedding, weight: Tensor, base: Base) -> None:
     table.register_forward_hook(lambda _, inputs, rows: base.backend.upload(rows))
 
 
-def _quantized_layers(base: Base) -> dict[str, str | None]:
-    """With their weights' names in the checkpoint. One that transformers makes from other tensors has none."""
-    keys = {name: base.keys.get(f"{name}.weight") for name in base.linears}
-    if base.to_4bit:
-        return keys
+def _quantized_layers(base: Base, are_supplied: bool) -> list[str]:
+    if base.to_4bit or are_supplied:
+        return list(base.linears)
     if base.quantization.type == "none":
-        return {name: key for name, key in keys.items() if key and base.reader.is_encoded(key)}
-    return {}
+        return [name for name in base.linears if base.reader.is_encoded(base.keys.get(f"{name}.weight", ""))]
+    return []
 
 
-def _quantized(plain: nn.Module, key: str | None, base: Base) -> QuantizedWeight:
+def _quantized(name: str, plain: nn.Module, base: Base) -> QuantizedWeight:
+    key = base.keys.get(f"{name}.weight")  # a weight that transformers makes from other tensors has none
     if key and not base.to_4bit:
         return base.reader.quantized(key, base.backend.device)
-    weight = base.reader.dense(key) if key else plain.weight.data
-    if weight.shape != plain.weight.shape:
-        raise UserError(f"{key} in '{base.repo.name}' doesn't have the shape that its config gives.")
-    if isinstance(plain, Conv1D):
-        weight = weight.T
-    return quantize(weight.to(base.backend.device, base.rounded_to).to(base.dtype), base.quantization)
+    weight = read_linear(base, f"{name}.weight") if key else dense_weight(plain, plain.weight.dtype).detach()
+    return nearest(base, weight)

@@ -69,6 +69,9 @@ class WeightReader:
         layer, _, rest = name.rpartition(".weight")
         if layer and f"weight{rest}".startswith(self.format.companions):
             return f"{layer}.weight", f"weight{rest}"
+        layer, _, part = name.rpartition(".")
+        if part in self.format.companions:
+            return f"{layer}.weight", part
         for ending, part in self.format.of_stacks.items():
             if name.endswith(ending):
                 return name.removesuffix(ending), part

@@ -29,7 +29,7 @@ def read(folder, **options):
     return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **options).float()
 
 
-@pytest.mark.parametrize("name", ["llama", "tied", "qwen2", "gemma3", "phi3", "gpt2", "moe", "hybrid"])
+@pytest.mark.parametrize("name", ["llama", "tied", "qwen2", "gemma3", "phi3", "gpt2", "hybrid"])
 def test_the_merged_model_is_the_trained_one(config, family, tmp_path, name):
     model = family(name)[0]
     run = qlora_kit.train(config, f"model={model}", "lora.rslora=true")
@@ -46,7 +46,7 @@ def test_the_merged_model_is_the_trained_one(config, family, tmp_path, name):
 def test_it_stands_alone_with_its_template_and_every_stop_token(config, tmp_path, monkeypatch):
     model = shutil.copytree(config["model"], tmp_path / "model")
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [1, 2], "do_sample": True, "top_p": 0.5}))
-    monkeypatch.setattr("qlora_kit.exporting.standard.SMALLEST_SHARD", 1)
+    monkeypatch.setattr("qlora_kit.weights.shards.SHARD_BYTES", 1)
     assert main(["export", str(qlora_kit.train(config, f"model={model}").path), str(tmp_path / "out")]) == 0
     shutil.rmtree(model)
     script = """

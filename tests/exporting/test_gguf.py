@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 
 import qlora_kit
 from qlora_kit import UserError
-from qlora_kit.exporting.gguf_vocabulary import SPLITTERS
+from qlora_kit.weights.gguf.tokenizer import SPLITTERS
 
 import families
 import sweep
@@ -53,6 +53,9 @@ def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
     assert float(re.search(r"(?:\[1\]|PPL = )([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(
         expected, rel=0.01
     )
+    read = qlora_kit.load(path, dtype="float32")
+    assert read.model(input_ids=ids, labels=labels).loss.exp().item() == pytest.approx(expected, rel=0.01)
+    assert read.chat.tokenizer(f"<s>{TEXT}").input_ids == tokenizer(f"<s>{TEXT}").input_ids
 
 
 def as_gemmas(tokenizer):
@@ -101,6 +104,10 @@ def test_llama_cpp_predicts_as_we_do_for_a_checkpoint_in_its_hub_class(tmp_path,
             expected = trained(input_ids=torch.tensor([ids])).logits[0, -1].log_softmax(-1)
             errors.append(max(abs(token["logprob"] - expected[token["id"]].item()) for token in top))
     assert sorted(errors)[-3] < 0.15  # rounding alone upsets a sharp attention now and then
+    read = qlora_kit.load(path, dtype="float32")
+    assert read.chat.tokenizer(TEXT).input_ids == tokenizer(TEXT).input_ids
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", tiny.pairs(6))
+    assert qlora_kit.compare(qlora_kit.load(run, dtype="float32"), read, rows).kl < 0.01
 
 
 @needs_llama_cpp

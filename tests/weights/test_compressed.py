@@ -96,7 +96,10 @@ def test_a_run_on_fp8_exports_with_its_scales_applied(original, config, tmp_path
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ({"quant_method": "awq"}, "'awq'"),
+        ({"quant_method": "hqq"}, "'hqq'"),
+        ({"quant_method": "awq", "version": "gemv"}, "gemv"),
+        ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
+        ({"quant_method": "modelopt", "quant_algo": "W4A16_AWQ"}, "W4A16_AWQ"),
         ({"quant_method": "bitsandbytes", "load_in_8bit": True}, "bitsandbytes 8-bit"),
         (
             {

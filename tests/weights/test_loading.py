@@ -81,9 +81,9 @@ def test_transformers_neither_reserves_the_dense_size_nor_fetches_kernels(family
 def test_loading_and_merging_never_hold_the_whole_model(tmp_path):
     model = tiny.make_model(tmp_path / "model", hidden_size=512, intermediate_size=2048, num_hidden_layers=40)
     script = f"""
-import re, qlora_kit.exporting.exporter, qlora_kit.exporting.standard as standard
+import re, qlora_kit.exporting.exporter, qlora_kit.weights.shards as shards
 def peak(): return 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-standard.SMALLEST_SHARD, start = 2**24, peak()
+shards.SHARD_BYTES, start = 2**24, peak()
 qlora_kit.export({tiny.random_adapter(model, tmp_path / "adapter")!r}, {str(tmp_path / "out")!r}, check=False)
 qlora_kit.load({model!r}, quantization="nf4", dtype="bfloat16")
 print(peak() - start)

@@ -1,31 +1,50 @@
 """How llama.cpp wants each family: its settings, and what its code expects of the tensors beyond their names."""
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import torch
 from torch import Tensor, nn
 
 from qlora_kit.errors import UserError
-from qlora_kit.exporting.gguf_vocabulary import CONVERTER
+from qlora_kit.weights.gguf import CONVERTER
 from qlora_kit.weights.structure import experts_of
 
 # Of the language model, without its weights. Each may also give tensors that the checkpoint doesn't have.
 Settings = Callable[[gguf.GGUFWriter, nn.Module], dict[str, Tensor] | None]
-Change = Callable[[str, Tensor, Any], Tensor]  # from the name in GGUF, the tensor and the config
 PLAIN_SCALING = {"type", "rope_type", "rope_theta", "factor", "original_max_position_embeddings"}
 STILL = 1e30  # a frequency that is divided by this doesn't turn
+
+
+class Order(NamedTuple):
+    """The file's rows or columns are the model's at this index."""
+
+    axis: int
+    places: Tensor
+
+
+class Change(NamedTuple):
+    """Of the values or the shape, for the tensors whose names in GGUF match."""
+
+    pattern: str
+    to_file: Callable[[Tensor], Tensor]
+    to_model: Callable[[Tensor], Tensor]
 
 
 @dataclass(frozen=True)
 class Family:
     architecture: str
     settings: tuple[Settings, ...]
+    order: Callable[[str, Sequence[int], Any], Order | None] | None = None  # from a name in GGUF, a shape, the config
     changes: tuple[Change, ...] = ()
     activation: str = "silu"
+
+    def add_settings(self, writer: gguf.GGUFWriter, decoder: nn.Module) -> dict[str, Tensor]:
+        """Returns the tensors that only the file has."""
+        return {name: tensor for add in self.settings for name, tensor in (add(writer, decoder) or {}).items()}
 
 
 def _refuse(what: str) -> UserError:
@@ -155,46 +174,45 @@ def _gemma4(writer: gguf.GGUFWriter, decoder: nn.Module) -> dict[str, Tensor]:
     return {"rope_freqs.weight": torch.where(pairs < int(rope["partial_rotary_factor"] * len(pairs)), 1, STILL)}
 
 
-def _adjacent_pairs(name: str, tensor: Tensor, config: Any) -> Tensor:
+def _adjacent_pairs(name: str, shape: Sequence[int], config: Any) -> Order | None:
     """llama.cpp's Llama rotates adjacent pairs, and transformers' two halves."""
     heads = {"attn_q": config.num_attention_heads, "attn_k": config.num_key_value_heads}.get(name.split(".")[-2])
-    return tensor.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2) if heads else tensor
+    return Order(0, torch.arange(shape[0]).view(heads, 2, -1).mT.flatten()) if heads else None
 
 
-def _norms_with_their_one(name: str, tensor: Tensor, config: Any) -> Tensor:
-    return tensor + 1 if name.endswith("norm.weight") and "ssm_norm" not in name else tensor
-
-
-def _delta_net_tensors(name: str, tensor: Tensor, config: Any) -> Tensor:
+def _value_heads_apart(name: str, shape: Sequence[int], config: Any) -> Order | None:
     """The value heads that share a key head lie side by side in transformers, and a whole round apart in llama.cpp."""
     found = re.search(r"attn_qkv|attn_gate|ssm_(alpha|beta|conv1d|dt|out|a)", name)
     if not found:
-        return tensor
-    tensor = {"ssm_a": lambda x: -x.exp(), "ssm_conv1d": lambda x: x[:, 0]}.get(found[0], lambda x: x)(tensor)
+        return None
     keys, values = config.linear_num_key_heads, config.linear_num_value_heads
     start = 2 * keys * config.linear_key_head_dim if found[0] in ("attn_qkv", "ssm_conv1d") else 0
     axis = int(found[0] == "ssm_out")
-    by_value_head = torch.arange(start, tensor.shape[axis]).view(keys, values // keys, -1).transpose(0, 1)
-    return tensor.index_select(axis, torch.cat([torch.arange(start), by_value_head.flatten()]))
+    by_value_head = torch.arange(start, shape[axis]).view(keys, values // keys, -1).transpose(0, 1)
+    return Order(axis, torch.cat([torch.arange(start), by_value_head.flatten()]))
 
 
-_LLAMA = Family("llama", (_one_kind_of_head, _rope), (_adjacent_pairs,))
+_NORMS_WITH_THEIR_ONE = Change(r"(?<!ssm_)norm\.weight$", lambda x: x + 1, lambda x: x - 1)
+_DELTA_NET = (
+    _NORMS_WITH_THEIR_ONE,
+    Change(r"ssm_a$", lambda x: -x.exp(), lambda x: (-x).log()),
+    Change("ssm_conv1d", lambda x: x[:, 0], lambda x: x[:, None]),
+    Change("ffn_gate_inp_shexp", lambda x: x[0], lambda x: x.reshape(1, -1)),
+)
+_PLAIN, _GELU = (_one_kind_of_head, _rope), "gelu_pytorch_tanh"
+_LLAMA = Family("llama", _PLAIN, _adjacent_pairs)
 FAMILIES = {  # by the language model's type
     "llama": _LLAMA,
     "mistral": _LLAMA,
-    "ministral3": Family("mistral3", (_one_kind_of_head, _ministral_rope), (_adjacent_pairs,)),
-    "qwen2": Family("qwen2", (_one_kind_of_head, _rope)),
-    "qwen3": Family("qwen3", (_one_kind_of_head, _rope)),
-    "qwen3_5_text": Family(
-        "qwen35", (_one_kind_of_head, _rope, _delta_net), (_norms_with_their_one, _delta_net_tensors)
-    ),
-    "qwen3_moe": Family("qwen3moe", (_one_kind_of_head, _rope, _experts)),
-    "qwen3_5_moe_text": Family(
-        "qwen35moe", (_one_kind_of_head, _rope, _delta_net, _experts), (_norms_with_their_one, _delta_net_tensors)
-    ),
-    "granitemoe": Family("granitemoe", (_one_kind_of_head, _rope, _granite_scales, _experts), (_adjacent_pairs,)),
+    "ministral3": Family("mistral3", (_one_kind_of_head, _ministral_rope), _adjacent_pairs),
+    "qwen2": Family("qwen2", _PLAIN),
+    "qwen3": Family("qwen3", _PLAIN),
+    "qwen3_5_text": Family("qwen35", (*_PLAIN, _delta_net), _value_heads_apart, _DELTA_NET),
+    "qwen3_moe": Family("qwen3moe", (*_PLAIN, _experts)),
+    "qwen3_5_moe_text": Family("qwen35moe", (*_PLAIN, _delta_net, _experts), _value_heads_apart, _DELTA_NET),
+    "granitemoe": Family("granitemoe", (*_PLAIN, _granite_scales, _experts), _adjacent_pairs),
     "gemma3_text": Family(
-        "gemma3", (_one_kind_of_head, _gemma_windows, _gemma3), (_norms_with_their_one,), "gelu_pytorch_tanh"
+        "gemma3", (_one_kind_of_head, _gemma_windows, _gemma3), None, (_NORMS_WITH_THEIR_ONE,), _GELU
     ),
-    "gemma4_text": Family("gemma4", (_gemma_windows, _gemma4), (), "gelu_pytorch_tanh"),
+    "gemma4_text": Family("gemma4", (_gemma_windows, _gemma4), activation=_GELU),
 }
