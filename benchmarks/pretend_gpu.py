@@ -71,9 +71,10 @@ class PretendGpu:
         name = re.sub(r"^__|_v\d$", "", name)
         if hasattr(self, name):
             return getattr(self, name)
-        if re.fullmatch(r"cublas([SDH]?[gG]em[mv].*|LtMatmul|[SD]dot|DotEx)", name):
+        if re.fullmatch(r"cublas([SDH]?[gG]em[mv].*|LtMatmul|[SD]dot|DotEx|Strsm)", name):
             return self._product
-        if re.fullmatch(r"cu(da|blas).*Create(With\w+)?|cudaGraphInstantiate\w*|cuModule(Load\w*|GetFunction)", name):
+        creating = r"cu(da|blas|solver).*Create(With\w+|Params)?"
+        if re.fullmatch(rf"{creating}|cudaGraphInstantiate\w*|cuModule(Load\w*|GetFunction)", name):
             return self._new_handle
         return None
 
@@ -254,6 +255,12 @@ class PretendGpu:
         self, handle: int, product: int, a: int, b: int, c: int, d: int, wishes: int, most: int, ways: int, found: int
     ) -> None:
         write(found, 1)
+
+    def cusolverDnXpotrf_bufferSize(
+        self, handle: int, how: int, half: int, n: int, kind: int, a: int, step: int, compute: int, gpu: int, host: int
+    ) -> None:
+        write_word(gpu, 0)
+        write_word(host, 0)
 
     def cudaFuncGetAttributes(self, result: int) -> None:
         attributes, (major, minor) = runtime.cudaFuncAttributes(_ptr=result), self.card.capability

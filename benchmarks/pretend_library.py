@@ -15,7 +15,11 @@ from collections.abc import Callable
 from importlib.metadata import distribution
 from pathlib import Path
 
-HEADERS = {"nvidia-cuda-runtime": ("cuda.h", "cuda_runtime_api.h"), "nvidia-cublas": ("cublas_api.h", "cublasLt.h")}
+HEADERS = {
+    "nvidia-cuda-runtime": ("cuda.h", "cuda_runtime_api.h"),
+    "nvidia-cublas": ("cublas_api.h", "cublasLt.h"),
+    "nvidia-cusolver": ("cusolverDn.h",),
+}
 # What nvcc's generated code calls, and what torch asks of the management library. Those headers don't have them.
 OTHERS = (
     "__cudaRegisterFatBinary __cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterFunction "
@@ -73,7 +77,7 @@ def _function_names() -> list[str]:
     for package, headers in HEADERS.items():
         for file in distribution(package).files or ():
             if file.name in headers:
-                names.update(re.findall(r"\bcu(?:da|blas)?[A-Z]\w+(?=\s*\(|(?<=_v\d))", file.read_text()))
+                names.update(re.findall(r"\bcu(?:da|blas|solver)?[A-Z]\w+(?=\s*\(|(?<=_v\d))", file.read_text()))
     return sorted(names)
 
 

@@ -51,7 +51,7 @@ class Scene:
 
 
 OPTIONS = ("lora.dropout=0.1", "data.added_tokens=[<new>]", "train.optimizer=paged_adamw_8bit")
-LIMIT = "train.memory_limit"
+LIMIT, CALIBRATED = "train.memory_limit", "quantization.rounding=calibrated"
 SCENES = {
     "starter": Scene("configs/llama.yaml", "as shipped"),
     "one pass": Scene("Llama-3.1-8B", "full", cards=("H100",), batch=2),
@@ -73,6 +73,7 @@ SCENES = {
     "many": Scene("Qwen3.5-35B-A3B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=22GiB",), waits=2 * 40 + 1),
     "beside": Scene("Gemma-4-26B-A4B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=18GiB",), waits=2 * 30 + 1),
     "mxfp4": Scene("gpt-oss-20b", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=15GiB",), waits=2 * 24 + 1),
+    "rounding": Scene("Qwen3-1.7B", "chat", 8, cards=("T4", "4090"), overrides=(CALIBRATED, f"{LIMIT}=3GiB")),
     "capped": Scene("Gemma-2-2B", "chat", cards=("T4", "4090")),
 }
 
@@ -124,6 +125,7 @@ class Watch:
         return Mode()
 
     def install(self) -> None:
+        from qlora_kit.calibration.twins import Twins
         from qlora_kit.training import loop, trainer
 
         load_model, take_step, sample_answers = trainer.load_model, loop.Loop._take_step, trainer.sample_answers
@@ -147,6 +149,13 @@ class Watch:
             self.gpu.flags_are_true = True
             return sample_answers(*arguments)
 
+        def always_better(*arguments: Any) -> Any:
+            self.gpu.flags_are_true = True
+            rounded = round_matrix(*arguments)
+            self.gpu.flags_are_true = False
+            return rounded
+
+        round_matrix, Twins._round = Twins._round, always_better
         trainer.load_model, trainer.sample_answers = watched_loading, answers_that_end
         loop.Loop._take_step = watched_step
 
@@ -202,7 +211,8 @@ def rehearse(card: str, scene: Scene, folder: Path) -> dict[str, Any]:
         print(log.getvalue(), file=sys.stderr)
 
     faults = gpu.faults + [line for line in log.getvalue().splitlines() if any(words in line for words in SETBACKS)]
-    if watch.loading_peak > plan.peak_bytes - plan.parts["activations"]:
+    is_calibrated = CALIBRATED in scene.overrides  # that comes before loading, and may take up to the limit
+    if not is_calibrated and watch.loading_peak > plan.peak_bytes - plan.parts["activations"]:
         faults.append("loading takes more than the plan has before any activations")
     if allocated > plan.peak_bytes:
         faults.append("the tensors take more than the plan")
@@ -220,6 +230,7 @@ def report(card: str, name: str, verbose: bool) -> tuple[bool, str]:
         environment = os.environ | {"OMP_NUM_THREADS": "1", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
         # Its tuning of kernels is meaningless, and must not be found by a real run.
         environment |= {"TORCHINDUCTOR_CACHE_DIR": f"{folder}/inductor", "TRITON_CACHE_DIR": f"{folder}/triton"}
+        environment["HF_ASSETS_CACHE"] = f"{folder}/cache"
         done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True, timeout=900)
         if done.returncode:
             return False, f"{title}FAILED with status {done.returncode}:\n{done.stderr}"

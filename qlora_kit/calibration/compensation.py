@@ -29,9 +29,8 @@ ROWS_AT_A_TIME = 2048
 class Compensation:
     """What the inputs say, for any matrix that reads them. Inside, columns are in rising order of their energy."""
 
-    def __init__(self, exact: Tensor, rounded: Tensor, weights: Tensor, is_left_out: Tensor):
-        """X and Z, and how much each of their rows counts."""
-        kept = (~is_left_out).nonzero()[:, 0]
+    def __init__(self, exact: Tensor, rounded: Tensor, weights: Tensor, kept: Tensor):
+        """X and Z, how much each of their rows counts, and the rows to learn from."""
         parts, weights = kept.split(ROWS_AT_A_TIME), weights.float()[:, None]
         energy = torch.stack([(rounded[rows] * weights[rows]).square_().sum(0) for rows in parts]).sum(0)
         self.order = energy.argsort()

@@ -72,7 +72,7 @@ class Twins:
     @contextmanager
     def rounding(self, sample: Sample, routes: Routes) -> Iterator[None]:
         self.tokens, self.routes, self.waiting = len(sample.weights), routes, set(self.target.names)
-        self.weights, self.is_checked = map(self.base.backend.upload, (sample.weights, sample.is_checked))
+        self.weights, self.is_checked = self.base.backend.upload(sample.weights), sample.is_checked
         experts = {name: self.model.get_submodule(name) for name in self.base.experts}
         rounded = [name for name in experts if f"{name}.down_proj" in self.waiting]
         with (
@@ -129,9 +129,10 @@ class Twins:
         up, down = stack_names(module)
         with self._opened(f"{name}.{up}") as ups, self._opened(f"{name}.{down}") as downs:
             for number in range(len(getattr(module, up))):
-                tokens, places = map(self.base.backend.upload, np.nonzero(chosen == number))
-                share = shares[tokens, places]
-                product = partial(self._expert, module, number, self.weights[tokens] * share, self.is_checked[tokens])
+                found = np.nonzero(chosen == number)
+                tokens, places = map(self.base.backend.upload, found)
+                share, is_checked = shares[tokens, places], self.is_checked[found[0]]
+                product = partial(self._expert, module, number, self.weights[tokens] * share, is_checked)
                 inner = product(up, ups(number), pairs[:, tokens])
                 result = product(down, downs(number), (module._apply_gate if module.has_gate else module.act_fn)(inner))
                 if getattr(module, "has_post_expert_norm", False):
@@ -141,7 +142,14 @@ class Twins:
         return self.routes.spread(y).flatten(0, 1) if is_on_routes else y
 
     def _expert(
-        self, module: nn.Module, number: int, weights: Tensor, is_checked: Tensor, part: str, slot: Slot, inputs: Tensor
+        self,
+        module: nn.Module,
+        number: int,
+        weights: Tensor,
+        is_checked: np.ndarray,
+        part: str,
+        slot: Slot,
+        inputs: Tensor,
     ) -> Tensor:
         weight = stack_of(module, part).dense([number])[0].to(inputs.dtype)
         weight = weight.T if module.is_transposed else weight
@@ -149,15 +157,16 @@ class Twins:
         bias = getattr(module, f"{part}_bias")[number] if module.has_bias else None
         return torch.stack([linear(inputs[0], weight, bias), linear(inputs[1], rounded, bias)])
 
-    def _round(self, weight: Tensor, slot: Slot, inputs: Tensor, weights: Tensor, is_checked: Tensor) -> Tensor:
+    def _round(self, weight: Tensor, slot: Slot, inputs: Tensor, weights: Tensor, is_checked: np.ndarray) -> Tensor:
         """`inputs` are [2, tokens, in]. The plain rounding stays, unless ours is better on tokens it hasn't seen."""
         self.matrices += 1
-        plain, checked = slot.plain().to(weight.dtype), is_checked.nonzero()[:, 0]
-        if min(len(checked), len(weights) - len(checked)) < FEWEST_ROWS:
+        plain = slot.plain().to(weight.dtype)
+        checked, kept = (self.base.backend.upload(np.flatnonzero(flags)) for flags in (is_checked, ~is_checked))
+        if min(len(checked), len(kept)) < FEWEST_ROWS:
             return plain
         if not (self._latest and self._latest[0].is_set_to(inputs)):
             self._latest = None  # before the next takes as much memory
-            self._latest = inputs, Compensation(inputs[0], inputs[1], weights, is_checked)
+            self._latest = inputs, Compensation(inputs[0], inputs[1], weights, kept)
         compensation = self._latest[1]
         aim = compensation.aim(weight.float())
         grid = slot.grid(aim, compensation.importance)

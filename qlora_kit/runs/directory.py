@@ -138,9 +138,9 @@ class RunDirectory:
         first: dict[str, Any] = {"id": uuid4().hex[:12], "started": run.started, "text_window": run.text_window}
         first |= {"inherits": True, "plain_experts": False}
         now: dict[str, Any] = {"model": run.model, "revision": run.revision, "contents": run.contents}
-        now |= {"settings": run.settings}
+        now |= {"settings": run.settings, "format": FORMAT, "steps": run.steps, "finished": False}
         now |= {"codes": codes.fingerprint if codes else None, "working_folder": str(Path.cwd())}
-        self.info = Info(**dict(self.info or first) | now | {"format": FORMAT, "steps": run.steps, "finished": False})
+        self.info = Info(**dict(self.info or first) | now)
         self.mark(finished=False)
         if codes and not (self.path / CALIBRATED).exists():
             share_codes(codes.folder, self.path)

@@ -15,7 +15,7 @@ def problem(width, tokens=2000, drift=0.0):
     mixing = torch.randn(width, width) * torch.logspace(0, -1.5, width)[:, None] * torch.rand(width).pow(-0.5)
     exact, weight = torch.randn(tokens, width) @ mixing, torch.randn(48, width)
     rounded = exact + drift * exact @ torch.randn(width, width) / width**0.5
-    own = Compensation(exact, rounded, torch.ones(tokens), torch.zeros(tokens, dtype=torch.bool))
+    own = Compensation(exact, rounded, torch.ones(tokens), torch.arange(tokens))
     return exact, rounded, weight, own, Grid(LEVELS, (weight.abs().amax(1, True) / 7).expand(weight.shape))
 
 
