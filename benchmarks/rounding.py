@@ -120,7 +120,7 @@ def files(args: argparse.Namespace, folder: Path) -> None:
     llama("llama-imatrix", "-m", full, "-o", matrix, *learning, *reading)
     scoring = ["-f", folder / "held_out.txt", "--chunks", 8, "--kl-divergence-base", logits, *reading]
     llama("llama-perplexity", "-m", full, *scoring)
-    for kind in ("Q4_0", "Q4_K_M"):
+    for kind in args.types:
         paths = {name: folder / f"{kind}-{name}.gguf" for name in ("plain", "imatrix", "kit")}
         llama("llama-quantize", full, paths["plain"], kind)
         llama("llama-quantize", "--imatrix", matrix, full, paths["imatrix"], kind)
@@ -175,6 +175,7 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=BATCH, default=list(BATCH))
+    parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--peer-python", default=sys.executable)

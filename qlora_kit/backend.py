@@ -31,6 +31,7 @@ class Backend(ABC):
     ample_rows: int  # past which a larger pack gains nothing, unless a long prefix is shared
     expert_padding: float  # the share of a batch of experts' rows that may be padding, to save starting another
     shapes_in_octave: int  # how many sizes such a batch may have, between one size and its double
+    sample_rows_for_a_column: float  # of the widest layer, that calibration can afford
     # And in elements
     head_logits: int  # in a chunk of the head: enough that its product is not bound by reading the weights
     lean_head_logits: int
@@ -96,6 +97,7 @@ class Backend(ABC):
 class Cpu(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 144, 512, 140, 2048
     expert_padding, shapes_in_octave = 0.2, 4
+    sample_rows_for_a_column = 0.5
     head_logits, lean_head_logits, cache_elements = 2**25, 2**22, 2**20
     block_elements, expert_elements = 2**18, 2**20
     least_slack, wanted_slack = 1.16, 1.23  # memory that is handed back must be faulted in again
@@ -160,6 +162,7 @@ class Cpu(Backend):
 class Cuda(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 512, 2048, 1500, 16384
     expert_padding, shapes_in_octave = 0.2, 64
+    sample_rows_for_a_column = 2
     head_logits, lean_head_logits, cache_elements = 2**27, 2**25, None
     block_elements, expert_elements = 2**21, 2**26
     least_slack = wanted_slack = 1.08

@@ -31,7 +31,7 @@ def rows_that_fit(base: Base, memory: int) -> int:
         stack.shape[1:] for stack in base.stacks.values()
     ]
     widest, hidden = max(map(max, shapes)), base.skeleton.get_input_embeddings().embedding_dim
-    wanted = max(FEWEST_WANTED, 2 * widest)
+    wanted = max(FEWEST_WANTED, int(base.backend.sample_rows_for_a_column * widest))
     for stack in base.stacks.values():  # an expert sees only its share
         wanted = max(wanted, min(MOST_WANTED, 2 * hidden * len(stack) // base.active_experts))
     rounded = sum(layer.weight.numel() for layer in base.linears.values()) + sum(
