@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -84,24 +85,22 @@ def base(args: argparse.Namespace, folder: Path) -> None:
         "LoftQ": qlora_kit.load(start, quantization="nf4"),
     }
     on_text = {name: qlora_kit.compare(exact, model, text).kl for name, model in fixed.items()}
-    for seed in range(args.seeds):
-        for workload in args.workloads:
-            job = Job(args, workload, seed, folder)
-            runs = {
-                "16 bits": job.run("16", "quantization.type=none"),
-                "plain": job.run("plain"),
-                "LoftQ": job.run("loftq", f"lora.init_from={start}"),
-                "calibrated": job.run("calibrated", "quantization.rounding=calibrated"),
-            }
-            bases = fixed | {"calibrated": qlora_kit.load(runs["calibrated"] / calibrated.CALIBRATED)}
-            on_text["calibrated"] = qlora_kit.compare(exact, bases["calibrated"], text).kl
+    for seed, workload in product(args.seeds, args.workloads):
+        job = Job(args, workload, seed, folder)
+        ours = job.run("calibrated", "quantization.rounding=calibrated")
+        bases = fixed | {"calibrated": qlora_kit.load(ours / calibrated.CALIBRATED)}
+        on_text["calibrated"] = qlora_kit.compare(exact, bases["calibrated"], text).kl
+        print(f"{workload}, seed {seed}")
+        for name, model in bases.items():
+            kl = qlora_kit.compare(exact, model, job.held_out, system=job.system).kl
+            print(f"  {name:12}KL {kl:.4f}  on WikiText {on_text[name]:.4f}", flush=True)
+        if args.steps > 1:
+            runs = {"16 bits": job.run("16", "quantization.type=none"), "plain": job.run("plain")}
+            runs |= {"LoftQ": job.run("loftq", f"lora.init_from={start}"), "calibrated": ours}
             losses = {name: job.loss(run) for name, run in runs.items()}
-            print(f"{workload}, seed {seed}: 16-bit LoRA's loss is {losses['16 bits']:.4f}")
-            for name, model in bases.items():
-                kl = qlora_kit.compare(exact, model, job.held_out, system=job.system).kl
-                closed = (losses["plain"] - losses[name]) / (losses["plain"] - losses["16 bits"])
-                figures = f"KL {kl:.4f}  on WikiText {on_text[name]:.4f}  loss {losses[name]:.4f}"
-                print(f"  {name:12}{figures}  gap closed {closed:.0%}", flush=True)
+            for name, loss in losses.items():
+                closed = (losses["plain"] - loss) / (losses["plain"] - losses["16 bits"])
+                print(f"  {name:12}tuned loss {loss:.4f}  gap closed {closed:.0%}", flush=True)
 
 
 def llama(program: str, *words: Any) -> str:
@@ -176,8 +175,8 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--workloads", nargs="+", choices=BATCH, default=list(BATCH))
     parser.add_argument("--types", nargs="+", default=["Q4_0", "Q4_K_M"])
-    parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
+    parser.add_argument("--steps", type=int, default=24, help="with 1, `base` gives only the KL")
     parser.add_argument("--peer-python", default=sys.executable)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
