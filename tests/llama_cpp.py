@@ -28,7 +28,8 @@ def llama_tokens(path, text, folder):
 
 def llama_answer(path, prompt, most=40):
     options = ["-no-cnv", "--no-display-prompt", "--no-escape", "--temp", 0, "-c", 1024, "-t", 2, "--no-warmup"]
-    return llama("llama-completion", "-m", path, "-p", prompt, "-n", most, *options).strip()
+    written = llama("llama-completion", "-m", path, "-p", prompt, "-n", most, *options)
+    return written.strip().removesuffix("[end of text]").strip()  # which llama.cpp doesn't always print
 
 
 @contextmanager

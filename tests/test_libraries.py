@@ -26,7 +26,7 @@ PRIVATE = [
 # A module imports only from those before it.
 ORDER = (
     "console errors atomic config arguments hub packing process backend ranks data kernels weights adapters engine "
-    "runs models evaluation exporting training api cli"
+    "calibration runs models evaluation exporting training api cli"
 ).split()
 
 

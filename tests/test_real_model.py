@@ -49,7 +49,7 @@ def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
         prompt = tokenizer.apply_chat_template(
             [{"role": "user", "content": order}], add_generation_prompt=True, tokenize=False
         )
-        assert llama_answer(path, prompt) == f"{answer} [end of text]"
+        assert llama_answer(path, prompt) == answer
 
 
 def test_a_multimodal_model_learns_text_and_its_export_still_sees(tmp_path):

@@ -5,6 +5,7 @@ from functools import cache
 
 import numpy as np
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from peft import LoraConfig, PeftModel, get_peft_model
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig, PreTrainedTokenizerFast
@@ -130,6 +131,9 @@ def stock_model(folder, dtype=torch.float32, kind="nf4", device="cpu"):
     )
     for module in model.modules():
         module.support_avx512bf16_for_cpu = False
+    for name, stack in model.named_parameters():
+        if kind != "none" and ".experts." in name:  # transformers leaves them dense
+            stack.data = dequantize_4bit(*quantize_4bit(stack.data, compress_statistics=True, quant_type=kind))
     return model
 
 

@@ -122,7 +122,7 @@ def test_llama_cpp_gives_the_tuned_answer_and_stops(config, tmp_path, kind):
     }
     qlora_kit.export(qlora_kit.train(config, "train.max_steps=80"), tmp_path / "out", "gguf", gguf_type=kind)
     prompt = "<|im_start|>system\nS<|im_end|>\n<|im_start|>user\nblue<|im_end|>\n<|im_start|>assistant\n"
-    assert llama_answer(tmp_path / "out/model.gguf", prompt) == "the river [end of text]"
+    assert llama_answer(tmp_path / "out/model.gguf", prompt) == "the river"
     assert kind[:4] in {tensor.tensor_type.name for tensor in gguf.GGUFReader(tmp_path / "out/model.gguf").tensors}
     modelfile = (tmp_path / "out/Modelfile").read_text()
     assert all(line in modelfile for line in ("FROM ./model.gguf", 'SYSTEM """S"""', 'PARAMETER stop "<|im_end|>"'))
