@@ -1,6 +1,7 @@
 """llama.cpp's programs, which must be on the PATH."""
 
 import json
+import re
 import shutil
 import socket
 import subprocess
@@ -26,10 +27,21 @@ def llama_tokens(path, text, folder):
     )
 
 
-def llama_answer(path, prompt, most=40):
-    options = ["-no-cnv", "--no-display-prompt", "--no-escape", "--temp", 0, "-c", 1024, "-t", 2, "--no-warmup"]
-    written = llama("llama-completion", "-m", path, "-p", prompt, "-n", most, *options)
-    return written.strip().removesuffix("[end of text]").strip()  # which llama.cpp doesn't always print
+def llama_answer(path, prompt):
+    with llama_server(path) as post:
+        reply = post("completion", prompt=prompt, n_predict=40, temperature=0)
+    assert reply["stop_type"] == "eos"
+    return reply["content"].strip()
+
+
+def llama_perplexity(path, text_file):
+    """Of the second half of the first 128 tokens. On a busy machine, it may exit before its log is written."""
+    for _ in range(10):
+        words = ["llama-perplexity", "-m", path, "-f", text_file, "-c", "128", "--chunks", "1", "-t", "1"]
+        done = subprocess.run(words, check=True, capture_output=True, errors="replace")
+        if found := re.search(r"(?:\[1\]|PPL = )([\d.]+)", done.stdout + done.stderr):
+            return float(found[1])
+    raise AssertionError(done.stderr)
 
 
 @contextmanager
@@ -72,4 +84,4 @@ def llama_server(path):
         process.wait()
 
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp")
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp")

@@ -42,7 +42,7 @@ def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
     assert answer.count("|") == 3 and answer.endswith(("takeaway", "table"))
     assert qlora_kit.export(run, tmp_path / "merged").kl < 1e-3
 
-    if shutil.which("llama-completion"):
+    if shutil.which("llama-server"):
         path = qlora_kit.export(run, tmp_path / "model.gguf", "gguf", gguf_type="BF16", check=False).path
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / "merged")
         assert llama_tokens(path, TEXT, tmp_path) == tokenizer(TEXT).input_ids

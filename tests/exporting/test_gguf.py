@@ -1,8 +1,5 @@
 """GGUF exports in real llama.cpp, whose programs must be on the PATH."""
 
-import re
-import subprocess
-
 import gguf
 import pytest
 import torch
@@ -16,7 +13,7 @@ from qlora_kit.weights.gguf.tokenizer import SPLITTERS
 import families
 import sweep
 import tiny
-from llama_cpp import TEXT, llama_answer, llama_server, llama_tokens, needs_llama_cpp
+from llama_cpp import TEXT, llama_answer, llama_perplexity, llama_server, llama_tokens, needs_llama_cpp
 
 SPLIT = {name: steps[0] for steps, name in SPLITTERS.items()}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -42,17 +39,10 @@ def test_llama_cpp_has_the_same_tokens_and_predictions(tmp_path, case):
 
     text = " " + " ".join(tiny.sentences(90))
     (tmp_path / "long").write_text(text)
-    done = subprocess.run(
-        ["llama-perplexity", "-m", path, "-f", tmp_path / "long", "-c", "128", "--chunks", "1", "-t", "2"],
-        capture_output=True,
-        text=True,
-    )
     ids = torch.tensor([tokenizer(text).input_ids[:128]])
     labels = ids.masked_fill(torch.arange(128) <= 64, -100)  # it scores the second half
     expected = tiny.stock_tuned(model, adapter, kind="none")(input_ids=ids, labels=labels).loss.exp().item()
-    assert float(re.search(r"(?:\[1\]|PPL = )([\d.]+)", done.stdout + done.stderr)[1]) == pytest.approx(
-        expected, rel=0.01
-    )
+    assert llama_perplexity(path, tmp_path / "long") == pytest.approx(expected, rel=0.01)
     read = qlora_kit.load(path, dtype="float32")
     assert read.model(input_ids=ids, labels=labels).loss.exp().item() == pytest.approx(expected, rel=0.01)
     assert read.chat.tokenizer(f"<s>{TEXT}").input_ids == tokenizer(f"<s>{TEXT}").input_ids
