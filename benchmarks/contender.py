@@ -128,6 +128,7 @@ def peer(folder: Path, output: Path, config: dict[str, Any], library: str, setti
         max_steps=train["max_steps"],
         learning_rate=train["learning_rate"],
         lr_scheduler_type="constant",
+        optim="adamw_torch_fused",  # the default of transformers, which Unsloth would change
         train_sampling_strategy="sequential",
         max_length=None,
         bf16=dtype == torch.bfloat16,
