@@ -191,10 +191,8 @@ def export(
 
         source = _find(run, base=base, trust_remote_code=trust_remote_code)
         dtype = source.provenance.quantization.compute_dtype if source.provenance else "float32"
-        source, how = (
-            source.on(backend_of("cpu"), dtype),
-            HowToRead(None, columns or {}, _words(ignore), None, encoding),
-        )
+        source = source.on(backend_of("cpu"), dtype)
+        how = HowToRead(None, columns or {}, _words(ignore), None, encoding)
         return exporter.export(
             source,
             Path(destination).expanduser(),
