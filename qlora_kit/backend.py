@@ -97,7 +97,7 @@ class Backend(ABC):
 class Cpu(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 144, 512, 140, 2048
     expert_padding, shapes_in_octave = 0.2, 4
-    sample_rows_for_a_column = 0.5
+    sample_rows_for_a_column = 1
     head_logits, lean_head_logits, cache_elements = 2**25, 2**22, 2**20
     block_elements, expert_elements = 2**18, 2**20
     least_slack, wanted_slack = 1.16, 1.23  # memory that is handed back must be faulted in again

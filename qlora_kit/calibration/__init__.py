@@ -1,3 +1,3 @@
 """Rounding a model's weights to suit a sample of the user's data, for any format."""
 
-METHOD = 1  # raised when the result changes, so that the cache is not used
+METHOD = 2  # raised when the result changes, so that the cache is not used

@@ -26,6 +26,7 @@ def _from(lowest: int, count: int) -> tuple[int, ...]:
     return tuple(range(lowest, lowest + count))
 
 
+WITH_RANGES = (Kind.Q4_K, Kind.Q5_K)
 BLOCKS = {  # 8 bits lose too little to be worth it
     Kind.Q4_0: Blocks(_from(-8, 16), (Plane(2, 4, 16),), True),
     Kind.Q4_1: Blocks(_from(0, 16), (Plane(4, 4, 16),)),
@@ -55,6 +56,19 @@ def with_scales(kind: Kind, data: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """For a type with one scale."""
     blocks = data.reshape(len(scales), -1).copy()
     blocks[:, :2] = scales.astype(np.float16)[:, None].view(np.uint8)
+    return blocks.reshape(data.shape)
+
+
+def with_ranges(data: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """For Q4_K and Q5_K. Eight scales are each six bits times one float16, and so are eight negated offsets."""
+    wanted = np.stack([scales.reshape(-1, 8), -offsets.reshape(-1, 8)], 1)
+    units = (wanted.max(2, keepdims=True) / 63).astype(np.float16)
+    steps = np.rint(wanted / np.where(units == 0, np.float32(1), units)).clip(0, 63).astype(np.uint8)
+    first, last = steps[..., :4], steps[..., 4:]  # the last four's high bits fill the bytes of the first four
+    blocks = data.reshape(len(wanted), -1).copy()
+    blocks[:, :4] = units.reshape(-1, 2).view(np.uint8)
+    blocks[:, 4:12] = (first | last >> 4 << 6).reshape(-1, 8)
+    blocks[:, 12:16] = last[:, 0] & 15 | last[:, 1] << 4
     return blocks.reshape(data.shape)
 
 

@@ -7,9 +7,16 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qlora_kit.calibration.grids import Grid, Levels, best_scales, for_each_weight
+from qlora_kit.calibration.grids import Grid, Levels, best_ranges, best_scales, for_each_weight
 from qlora_kit.calibration.target import HEAD_ROWS, Slot, Slots, Target
-from qlora_kit.exporting.gguf_blocks import BLOCKS, scales_and_offsets, with_codes, with_scales
+from qlora_kit.exporting.gguf_blocks import (
+    BLOCKS,
+    WITH_RANGES,
+    scales_and_offsets,
+    with_codes,
+    with_ranges,
+    with_scales,
+)
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.reader import decode
@@ -55,13 +62,15 @@ class _GgufSlot(Slot):
 
     def grid(self, weight: Tensor, importance: Tensor) -> Grid:
         levels = self.target.levels[self.kind]
-        if not BLOCKS[self.kind].has_one_scale:
-            parts = scales_and_offsets(self.kind, self.data, weight.shape)
-            return Grid(levels, *(self._as_in_model(torch.from_numpy(part)) for part in parts))
         own = self._as_in_file(weight), self._as_in_file(importance.expand(weight.shape))
-        scales = best_scales(*own, 32, levels, lambda scales: scales.half().float(), is_signed=True)
-        self.data = with_scales(self.kind, self.data, scales.cpu().numpy())
-        return Grid(levels, self._as_in_model(for_each_weight(scales, weight.shape)))
+        if BLOCKS[self.kind].has_one_scale:
+            scales = best_scales(*own, 32, levels, lambda scales: scales.half().float(), is_signed=True)
+            self.data = with_scales(self.kind, self.data, scales.cpu().numpy())
+            return Grid(levels, self._as_in_model(for_each_weight(scales, weight.shape)))
+        if self.kind in WITH_RANGES:  # any other type keeps llama-quantize's scales
+            self.data = with_ranges(self.data, *(part.cpu().numpy() for part in best_ranges(*own, 32, levels)))
+        parts = scales_and_offsets(self.kind, self.data, weight.shape)
+        return Grid(levels, *(self._as_in_model(torch.from_numpy(part)) for part in parts))
 
     def store(self, codes: Tensor) -> None:
         data = with_codes(self.kind, self.data, self._as_in_file(codes).cpu().numpy())

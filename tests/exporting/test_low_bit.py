@@ -13,7 +13,8 @@ from transformers import AutoModelForCausalLM, CompressedTensorsConfig
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.calibration import sample
-from qlora_kit.exporting.gguf_blocks import BLOCKS, encode, scales_and_offsets, with_codes
+from qlora_kit.calibration.grids import Levels, best_ranges
+from qlora_kit.exporting.gguf_blocks import BLOCKS, WITH_RANGES, encode, scales_and_offsets, with_codes, with_ranges
 
 import families
 import sweep
@@ -54,6 +55,26 @@ def test_codes_go_where_the_gguf_package_reads_them(kind):
     decoded = gguf.dequantize(with_codes(kind, data, codes), kind)
     np.testing.assert_allclose(decoded, scales * levels[codes] + offsets, atol=1e-4 * np.abs(decoded).max())
     assert (scales != 0).mean() > 0.8
+
+
+@pytest.mark.parametrize("kind", WITH_RANGES)
+def test_ranges_favour_the_columns_that_count(kind):
+    torch.manual_seed(0)
+    weight, size = torch.randn(16, 512), gguf.GGML_QUANT_SIZES[kind][1]
+    weight[0, :256], weight[1, :32], weight[2, :32] = 0, 0.5, weight[2, :32].abs()
+    levels, importance = Levels(torch.tensor(BLOCKS[kind].levels), weight.device), torch.randn(512).mul(1.5).exp()
+
+    def errors(importance):
+        ranges = (part.numpy() for part in best_ranges(weight, importance, 32, levels))
+        data = with_ranges(np.zeros((16, 2 * size), np.uint8), *ranges)
+        scales, offsets = map(torch.from_numpy, scales_and_offsets(kind, data, weight.shape))
+        codes = levels.codes(levels.cells(weight - offsets, scales)).numpy()
+        return (torch.from_numpy(gguf.dequantize(with_codes(kind, data, codes), kind)) - weight).square()
+
+    blocks, even = weight.view(-1, 32), errors(torch.ones(512))
+    from_end_to_end = ((blocks.amax(1) - blocks.amin(1)) / levels.highest).square().mean() / 12
+    assert even.mean() < 0.9 * from_end_to_end and even[0, :256].max() == 0 and even[1, :32].max() < 1e-3
+    assert (errors(importance) * importance).sum() < 0.85 * (even * importance).sum()
 
 
 def test_plain_q6_k():
