@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from huggingface_hub import hf_hub_download
+from huggingface_hub import constants, hf_hub_download
 from peft import LoraConfig, get_peft_model, replace_lora_weights_loftq
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -180,7 +180,7 @@ def main() -> None:
     parser.add_argument("--peer-python", default=sys.executable)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        calibrated.HF_ASSETS_CACHE = folder  # so that nothing is reused, or left behind
+        constants.HF_ASSETS_CACHE = folder  # so that nothing is reused, or left behind
         parts[args.part](args, Path(folder))
 
 

@@ -145,3 +145,8 @@ def _hub_failure(name: str, error: BaseException | None) -> str | None:
             )
         error = error.__cause__
     return None
+
+
+def in_cache(name: str) -> Path:
+    """A place for what the kit can make again, in the Hugging Face assets cache."""
+    return Path(constants.HF_ASSETS_CACHE, "qlora-kit", name)

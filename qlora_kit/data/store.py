@@ -9,13 +9,13 @@ import pyarrow as pa
 import tokenizers
 import transformers
 import xxhash
-from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from qlora_kit import atomic
 from qlora_kit.console import say
 from qlora_kit.data.preparation import SCHEMA, Preparation, Reading
 from qlora_kit.data.reading.sources import Part
 from qlora_kit.errors import UserError
+from qlora_kit.hub import in_cache
 from qlora_kit.packing import Example
 
 
@@ -25,7 +25,7 @@ class Store:
         settings = {**vars(reading), "chat": reading.chat.fingerprint}
         key = repr((part.fingerprint, settings, transformers.__version__, tokenizers.__version__))
         digest = xxhash.xxh3_128_hexdigest(b"".join(map(Path.read_bytes, sources)) + key.encode())
-        path = Path(HF_ASSETS_CACHE, "qlora-kit", f"{digest}.arrow")
+        path = in_cache(f"{digest}.arrow")
         atomic.sweep(path.parent)
         if not _is_whole(path):
             if path.exists():

@@ -3,14 +3,13 @@
 import shutil
 from pathlib import Path
 
-from huggingface_hub.constants import HF_ASSETS_CACHE
 from safetensors.torch import save_file
 
 from qlora_kit import atomic
 from qlora_kit.adapters.attaching import WEIGHTS, read_weights
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo
+from qlora_kit.hub import Repo, in_cache
 from qlora_kit.runs.checkpoints import STATE, Damaged, checkpoints, read_checkpoint
 from qlora_kit.runs.identity import read_info
 from qlora_kit.runs.provenance import FILE, Provenance
@@ -61,7 +60,7 @@ def _adapter_of_bare_checkpoint(checkpoint: Path) -> Path:
         saved = read_checkpoint(checkpoint)
     except Damaged as error:
         raise UserError(f"The checkpoint {checkpoint} is damaged ({error}).") from None
-    folder = Path(HF_ASSETS_CACHE, "qlora-kit", f"checkpoint-{saved.checksum}")
+    folder = in_cache(f"checkpoint-{saved.checksum}")
     if not folder.exists():
         weights, start = read_weights(pattern), 0
         for name in saved.layout:

@@ -17,7 +17,7 @@ from qlora_kit.ranks import Ranks
 from qlora_kit.runs.directory import RunDirectory
 from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.weights.base import Codes
-from qlora_kit.weights.calibrated import CALIBRATED, codes_of, find_codes, in_cache, whole_codes
+from qlora_kit.weights.calibrated import CALIBRATED, cached_base, codes_of, find_codes, whole_codes
 
 
 def codes_for_run(setup: TrainingSetup, directory: RunDirectory, ranks: Ranks, memory: int) -> Codes:
@@ -48,7 +48,7 @@ def _find_or_make(setup: TrainingSetup, directory: RunDirectory, memory: int) ->
     digest = xxhash.xxh3_128(json.dumps([METHOD, base.fingerprint, base.quantization.model_dump()]).encode())
     for example in examples:
         digest.update(example.ids.tobytes() + example.learned.tobytes())
-    folder = in_cache(digest.hexdigest())
+    folder = cached_base(digest.hexdigest())
     with atomic.writing(folder.parent):
         folder.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     with filelock.FileLock(folder.with_name(f".{folder.name}.lock")):  # a sweep's runs may start together
@@ -71,7 +71,7 @@ def _receive(main: Codes, own: Codes | None, ranks: Ranks) -> Codes:
         for _ in files:
             pass
         return own
-    folder = in_cache(f"{main.fingerprint}-{ranks.index}")
+    folder = cached_base(f"{main.fingerprint}-{ranks.index}")
     atomic.remove(folder)
     with atomic.staged(folder) as stage:
         stage.mkdir()

@@ -10,11 +10,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from bitsandbytes.functional import QuantState
-from huggingface_hub.constants import HF_ASSETS_CACHE
 
 from qlora_kit import atomic
 from qlora_kit.errors import UserError
-from qlora_kit.hub import SHARD_INDEX, Repo
+from qlora_kit.hub import SHARD_INDEX, Repo, in_cache
 from qlora_kit.weights.base import Base, Codes
 from qlora_kit.weights.formats import Format
 from qlora_kit.weights.quantized import FourBit
@@ -42,8 +41,8 @@ class Calibrated(Supplier):
         return FourBitStack(self.linear(name))
 
 
-def in_cache(key: str) -> Path:
-    return Path(HF_ASSETS_CACHE, "qlora-kit", f"{CALIBRATED}-{key}")
+def cached_base(key: str) -> Path:
+    return in_cache(f"{CALIBRATED}-{key}")
 
 
 def fingerprint_of(folder: Path) -> str:
@@ -62,7 +61,7 @@ def whole_codes(folder: Path, fingerprint: str | None = None) -> Codes | None:
 def find_codes(near: Path, fingerprint: str | None) -> Codes | None:
     """In an exported adapter, in the run of an adapter or a checkpoint, or in the cache."""
     places = [folder / CALIBRATED for folder in (near, *near.parents[:2])]
-    places += in_cache("").parent.glob(in_cache("*").name)
+    places += in_cache("").glob(cached_base("*").name)
     return next(filter(None, (whole_codes(folder, fingerprint) for folder in places)), None) if fingerprint else None
 
 

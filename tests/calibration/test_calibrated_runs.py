@@ -10,7 +10,6 @@ from peft import PeftModel
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.calibration import sample
-from qlora_kit.weights import calibrated
 from qlora_kit.weights.quantized import dense_weight
 
 import families
@@ -21,7 +20,7 @@ from driving import adapter_bytes, interrupted, losses
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(calibrated, "HF_ASSETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", tmp_path / "cache")
     monkeypatch.setattr(sample, "FEWEST_WANTED", 2000)
     return tmp_path / "cache"
 

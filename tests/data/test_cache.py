@@ -13,7 +13,7 @@ ROW = '{"prompt": "red", "completion": "%s"}\n'
 
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
-    monkeypatch.setattr(store, "HF_ASSETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache/qlora-kit"
 
 

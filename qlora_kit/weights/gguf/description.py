@@ -14,12 +14,12 @@ import gguf
 import numpy as np
 import torch
 import xxhash
-from huggingface_hub.constants import HF_ASSETS_CACHE
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.integrations.gguf import read_gguf_metadata
 
 from qlora_kit import atomic
 from qlora_kit.errors import UserError
+from qlora_kit.hub import in_cache
 from qlora_kit.weights.gguf.configs import read_config
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.reader import TABLE
@@ -37,7 +37,7 @@ def describe(path: Path) -> Path:
     """The folder, in the cache."""
     code, status = b"".join(map(Path.read_bytes, sorted(Path(__file__).parent.glob("*.py")))), path.stat()
     key = xxhash.xxh3_128_hexdigest(code + repr((path.resolve(), status.st_size, status.st_ctime_ns)).encode())
-    folder = Path(HF_ASSETS_CACHE, "qlora-kit", f"gguf-{key}")
+    folder = in_cache(f"gguf-{key}")
     if not (folder / TABLE).exists():
         try:
             metadata = read_gguf_metadata(str(path), ("tokenizer.ggml.tokens", "tokenizer.ggml.merges"))[0]
