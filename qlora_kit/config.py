@@ -84,6 +84,7 @@ class Lora(Section):
     target_modules: Annotated[Words, Field(min_length=1)] = ["all-linear"]
     expert_r: Annotated[Whole, Field(gt=0, le=4096)] | None = None
     rslora: bool = False
+    dora: bool = False
     init_from: str | None = None
 
 
@@ -146,6 +147,8 @@ class Data(Section):
 
 
 class Train(Section):
+    objective: Literal["auto", "sft", "dpo", "kto", "orpo"] = "auto"
+    beta: Annotated[Number, Field(gt=0, le=100)] = 0.1
     batch_size: Annotated[Whole, Field(gt=0, le=10**6)] = 16
     epochs: Annotated[Number, Field(ge=1e-6, le=10**6)] = 1
     max_steps: Steps | None = None
@@ -316,6 +319,9 @@ _OTHER_NAMES = {
         "lora.r": "rank lora_r lora_rank",
         "lora.alpha": "lora_alpha",
         "lora.dropout": "lora_dropout",
+        "lora.dora": "use_dora peft_use_dora",
+        "train.objective": "rl stage loss_type",
+        "train.beta": "rl_beta dpo_beta pref_beta orpo_alpha",
         "data.train": "dataset datasets train_dataset",
         "data.eval": "eval_dataset test_datasets val_set_size",
         "data.max_length": "sequence_len max_seq_length cutoff_len",

@@ -24,6 +24,7 @@ class Example:
     ids: np.ndarray  # int32
     learned: np.ndarray  # bool; never the first token, which nothing predicts
     seed: int = 0  # of its dropout masks, which therefore don't depend on the pack that it lands in
+    is_preferred: bool = True  # false for a rejected answer, or one that is labelled as bad
 
     @cached_property
     def targets(self) -> np.ndarray:

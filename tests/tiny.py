@@ -63,6 +63,13 @@ def pairs(count, seed=0):
     ]
 
 
+def preferences(count, labelled=False):
+    rows = zip(sentences(count), sentences(count, 1), sentences(count, 2), strict=True)
+    if labelled:
+        return [{"prompt": p, "completion": c, "label": bool(number % 3)} for number, (p, c, _) in enumerate(rows)]
+    return [{"prompt": prompt, "chosen": chosen, "rejected": rejected} for prompt, chosen, rejected in rows]
+
+
 def write_jsonl(path, rows):
     path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     return str(path)

@@ -19,3 +19,4 @@ class Conversation:
     is_pair: bool = False  # of a prompt and a completion, both given as text
     is_bad: bool = False  # by its label
     rejected: list[Message] = field(default_factory=list)  # what is worse than the answer that is learned
+    answer_size: int = 0  # the last messages, in whose place `rejected` stands

@@ -44,7 +44,7 @@ class Store:
 
     def example(self, record: int, max_length: int) -> Example:
         ids, learned = (self.table[name][record].values.to_numpy()[:max_length] for name in ("ids", "learned"))
-        return Example(ids, learned.view(bool))
+        return Example(ids, learned.view(bool), is_preferred=not self.table["is_bad"][record].as_py())
 
 
 def _checksum(path: Path, notes: dict[str, object]) -> str:

@@ -57,4 +57,4 @@ def _data_of_run(model: ModelSource) -> tuple[Corpus, Corpus | None]:
     if isinstance(data.eval, list):
         data.eval = [found(source) for source in data.eval]
     context = model.base.context
-    return load_data(data, model.chat, context, config.train.seed, info.text_window or context)
+    return load_data(data, info.objective, model.chat, context, config.train.seed, info.text_window or context)

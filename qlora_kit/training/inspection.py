@@ -22,25 +22,28 @@ class Inspection:
         """Every training example, in the order of the files."""
         for index in range(len(self.setup.train)):
             file, row = self.setup.train.where(index)
-            for example in self.setup.train.examples([index]):
+            for example in self.setup.train.item(index):
+                side = {} if self.setup.train.objective == "sft" else {"preferred": example.is_preferred}
                 yield {
                     "row": row,
                     "input_ids": example.ids.tolist(),
                     "learned": example.learned.astype(int).tolist(),
                     "file": file,
+                    **side,
                 }
 
     def statistics(self) -> dict[str, Any]:
         """The shares are those of the first steps, since what is shared depends on which examples meet in a step."""
         setup, tokens, learned, needed, computed = self.setup, 0, 0, 0, 0
         for step in range(1, min(setup.batches.per_epoch, SAMPLED_STEPS) + 1):
-            examples = setup.batches(step)
+            examples = [example for item in setup.batches(step) for example in item]
             tokens += sum(len(example.ids) for example in examples)
             learned += sum(len(example.targets) for example in examples)
             needed += sum(len(example.inputs) for example in examples)
             computed += computed_rows(examples, share=not setup.config.lora.dropout)
         spread = np.percentile(setup.train.items["longest"], [0, 50, 90, 99, 100]).round().astype(int).tolist()
         return {
+            "objective": setup.train.objective,
             "examples": len(setup.train),
             "validation examples": len(setup.validation or ()),
             "tokens": int(setup.train.items["tokens"].sum()),
@@ -55,11 +58,11 @@ class Inspection:
     def text(self, colour: bool = False) -> str:
         corpus, blocks = self.setup.train, ["Learned tokens stand between ⟦ and ⟧."]
         for index in np.unique(np.linspace(0, len(corpus) - 1, SHOWN).astype(int)):
-            for example in corpus.examples([index]):
+            for example in corpus.item(index):
                 file, row = corpus.where(index)
-                title = (
-                    f"--- {printable(file)}, row {row}: {len(example.ids):,} tokens, {len(example.targets):,} learned"
-                )
+                side = "" if corpus.objective == "sft" else ", preferred" if example.is_preferred else ", not preferred"
+                counts = f"{len(example.ids):,} tokens, {len(example.targets):,} learned"
+                title = f"--- {printable(file)}, row {row}{side}: {counts}"
                 blocks.append(f"{title}\n{self._marked(example, colour)}")
         blocks.append(table([(name, _shown(value)) for name, value in self.statistics().items()]))
         if self.setup.left_out:

@@ -53,7 +53,7 @@ def test_well_known_sets_need_no_settings(marked, name):
 
 def test_a_copy_of_an_answer_is_no_flag(marked):
     row = {"instruction": "Is it a planet?", "output": "False", "chosen": "No.", "rejected": "False"}
-    assert marked([row]) == ["U:Is it a planet?¶A:⟦No.¶⟧"]
+    assert marked([row]) == ["U:Is it a planet?¶A:⟦No.¶⟧", "U:Is it a planet?¶A:⟦False¶⟧"]
 
 
 def test_the_columns_are_named(config, capsys):

@@ -23,7 +23,7 @@ def test_held_out_rows_have_no_copy_in_training(config):
     config["data"] = {"train": tiny.pairs(20) * 3, "eval": 0.25}
     job = qlora_kit.inspect(config).setup
     train, held = (
-        {e.ids.tobytes() for chunk in corpus.chunks(99) for e in chunk} for corpus in (job.train, job.validation)
+        {e.ids.tobytes() for chunk in corpus.chunks(99) for (e,) in chunk} for corpus in (job.train, job.validation)
     )
     assert (len(train), len(held), len(train & held)) == (15, 5, 0)
 
@@ -31,7 +31,7 @@ def test_held_out_rows_have_no_copy_in_training(config):
 def test_each_epoch_has_every_example_once_in_a_new_order(config):
     job = qlora_kit.inspect(config).setup
     first, second = (
-        [e.ids.tobytes() for step in steps for e in job.batches(step)] for steps in (range(1, 7), range(7, 13))
+        [e.ids.tobytes() for step in steps for (e,) in job.batches(step)] for steps in (range(1, 7), range(7, 13))
     )
     assert first != second
     assert sorted(first) == sorted(second) == sorted(e.ids.tobytes() for e in job.train.examples(range(22)))

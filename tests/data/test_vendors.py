@@ -147,7 +147,8 @@ PLAIN = [
 ]
 
 
-def test_other_ways_to_write_a_question_and_its_answer(marked):
+def test_other_ways_to_write_a_question_and_its_answer(marked, config):
+    config["train"]["objective"] = "sft"
     assert marked("a.jsonl", "\n".join(map(json.dumps, PLAIN))) == ["U:q¶A:⟦a¶⟧"] * len(PLAIN)
 
 
@@ -172,7 +173,8 @@ def test_a_part_of_an_answer_may_be_marked(marked):
     assert marked([{"messages": [PAIR[0], say("assistant", parts)]}]) == ["U:q¶A:⟦red⟧ green⟦ blue¶⟧"]
 
 
-def test_a_row_that_is_labelled_bad_is_no_answer(marked):
+def test_a_row_that_is_labelled_bad_is_no_answer(marked, config):
+    config["train"]["objective"] = "sft"
     rows = [{"prompt": "q", "completion": answer, "label": answer == "a"} for answer in ("b", "a", "c")]
     assert marked(rows) == ["U:q¶A:⟦a¶⟧"]
     assert marked("a.csv", "prompt,completion,ok\nq,b,0\nq,a,1\n", columns={"label": "ok"}) == ["U:q¶A:⟦a¶⟧"]

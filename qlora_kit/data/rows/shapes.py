@@ -9,6 +9,7 @@ from qlora_kit.data.rows.columns import Columns, Layout, not_there
 from qlora_kit.data.rows.leftovers import Leftovers
 from qlora_kit.data.rows.messages import MessageReader, link_calls, listed_messages
 from qlora_kit.data.rows.templates import is_template
+from qlora_kit.data.rows.transcripts import as_conversations
 from qlora_kit.data.rows.values import as_flag, column_name, is_empty, is_missing, structured
 from qlora_kit.errors import UserError
 
@@ -69,7 +70,8 @@ class _Row:
         return text
 
     def conversation(self, default_system: str | None) -> Conversation:
-        messages, first_learned, rejected = self._messages()
+        opening, answer, first_learned, rejected = self._messages()
+        messages = opening + answer
         learned = [
             index >= first_learned and message["role"] == "assistant" and not message.get("is_refused")
             for index, message in enumerate(messages)
@@ -84,10 +86,10 @@ class _Row:
         variables = structured(self._take("variables") or {}, "chat_template_kwargs")
         if not isinstance(variables, dict):
             raise UserError("chat_template_kwargs must be an object.")
-        return Conversation(messages, learned, self._tools(), variables, is_pair, self._is_bad(), rejected)
+        return Conversation(messages, learned, self._tools(), variables, is_pair, self._is_bad(), rejected, len(answer))
 
-    def _messages(self) -> tuple[list[Message], int, list[Message]]:
-        """All of them, the index from which answers are learned, and the rejected answer."""
+    def _messages(self) -> tuple[list[Message], list[Message], int, list[Message]]:
+        """Those before the last answer, that answer, the index from which answers are learned, and the rejected one."""
         if "messages" not in self.layout.shape:
             opening, first_learned = self._prompt()
         else:
@@ -98,16 +100,18 @@ class _Row:
         is_answered = "messages" in self.read and (not opening or opening[-1]["role"] == "assistant")
         rejected = self._answer("rejected") if not is_empty(self._take("rejected")) else []
         if "completion" not in self.layout.shape or (is_answered and "completion" not in self.columns.named):
-            return opening, first_learned, _after(opening[:-1], rejected)
+            return opening[:-1], opening[-1:], first_learned, _after(opening[:-1], rejected)
         answer = self._answer("completion")
         if not opening:
+            if len(answer) == len(rejected) == 1:
+                answer, rejected = as_conversations(answer[0]["content"], rejected[0]["content"])
             opening = [message for message, _ in _while_same(answer[:-1], rejected)]
             if not opening:
                 raise UserError("it has no prompt, and its two answers don't start with the same messages.")
         elif answer[0]["role"] != "assistant" and "prompt" in self.read and len(opening) == 1:
             repeated = [index for index, message in enumerate(answer) if message == opening[0]]
             opening = answer[: repeated[-1] + 1] if repeated else opening  # with a system prompt or turns before it
-        return opening + _after(opening, answer), len(opening) if rejected else first_learned, _after(opening, rejected)
+        return opening, _after(opening, answer), len(opening) if rejected else first_learned, _after(opening, rejected)
 
     def _prompt(self) -> tuple[list[Message], int]:
         """With the index from which answers are learned: those of a history are, and those of a prompt are not."""
