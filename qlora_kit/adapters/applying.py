@@ -4,22 +4,25 @@ from dataclasses import replace
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from qlora_kit.kernels.linear import Dropout, Factors, Projection
 from qlora_kit.weights.quantized import frozen_projection, is_linear
 
 
-def is_plain_lora(layer: LoraLayer) -> bool:
-    """Whether its term is s B A and no more."""
-    return not (layer.lora_variant or layer.lora_bias.get("default") or hasattr(layer, "parameter_name"))
-
-
 def is_projection(module: nn.Module) -> bool:
-    """Whether our kernel computes it: a linear layer, with plain LoRA or without an adapter."""
-    if isinstance(module, LoraLayer):
-        return is_plain_lora(module) and is_linear(module.base_layer)
-    return is_linear(module)
+    """Whether our kernels compute it: a linear layer, with LoRA, with DoRA or without an adapter."""
+    if not isinstance(module, LoraLayer):
+        return is_linear(module)
+    is_other_kind = module.lora_variant and not module.use_dora.get("default")
+    has_more = is_other_kind or module.lora_bias.get("default") or hasattr(module, "parameter_name")
+    return not has_more and is_linear(module.base_layer)
+
+
+def magnitudes_of(module: nn.Module) -> Tensor | None:
+    """DoRA's."""
+    has_them = isinstance(module, LoraLayer) and module.use_dora.get("default")
+    return module.lora_magnitude_vector["default"].weight if has_them else None
 
 
 def factors_of(layer: LoraLayer) -> Factors:
@@ -46,4 +49,4 @@ def projection_of(module: nn.Module, keys: torch.Generator) -> Projection:
     if rate := dropout_rate(module):
         column_keys = torch.randint(-(2**31), 2**31, factors.a.shape[1:], generator=keys, dtype=torch.int32) | 1
         dropout = Dropout(rate, column_keys.to(factors.a.device))
-    return replace(frozen, factors=factors, dropout=dropout)
+    return replace(frozen, factors=factors, dropout=dropout, magnitudes=magnitudes_of(module))

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import xxhash
 from peft import LoraConfig, PeftModel, get_peft_model, get_peft_model_state_dict
 from peft.tuners.lora.layer import LoraLayer, ParamWrapper
 from peft.utils import ModulesToSaveWrapper
@@ -15,6 +16,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from qlora_kit.adapters.applying import magnitudes_of, projection_of
 from qlora_kit.adapters.on_experts import apply_as_factors
 from qlora_kit.adapters.own_weights import OwnWeights
 from qlora_kit.adapters.renaming import own_name, targets_of, with_own_names
@@ -22,6 +24,7 @@ from qlora_kit.adapters.targets import expert_rank, targeted_layers, targeted_st
 from qlora_kit.config import Lora
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
+from qlora_kit.kernels.dora import lengths
 from qlora_kit.weights.base import Base
 
 WEIGHTS = "adapter_model.safetensors"
@@ -38,6 +41,7 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
         r=lora.r,
         lora_alpha=_tidy(lora.alpha),
         use_rslora=lora.rslora,
+        use_dora=lora.dora,
         fan_in_fan_out=any(isinstance(model.get_submodule(name), Conv1D) for name in layers),
         trainable_token_indices={n: list(new_ids) for n, m in model.named_modules() if m in ends} if new_ids else None,
         **targets_of(base, list(layers)),
@@ -45,7 +49,11 @@ def new_adapter(model: nn.Module, base: Base, lora: Lora, new_ids: Sequence[int]
     )
     with torch.random.fork_rng(devices=[]):  # PEFT draws on the host, so every device starts alike
         torch.default_generator.manual_seed(seed)
-        return _attach(model, config, base, {}, lora.dropout)
+        tuned = _attach(model, config, base, {}, lora.dropout)
+    for module in tuned.modules():  # PEFT rounds the first magnitudes to 16 bits, which would change the model
+        if (magnitudes := magnitudes_of(module)) is not None:
+            magnitudes.data.copy_(lengths(projection_of(module, torch.Generator()), base.dtype))
+    return tuned
 
 
 def _on_experts(base: Base, lora: Lora) -> dict[str, Any]:
@@ -131,6 +139,13 @@ def load_adapter(model: nn.Module, base: Base, adapter: Repo, dropout: float = 0
 def read_weights(adapter: Repo) -> dict[str, torch.Tensor]:
     with _opened(adapter) as file:
         return {name: file.get_tensor(name) for name in file.offset_keys()}
+
+
+def fingerprint_of(adapter: Repo) -> str:
+    digest = xxhash.xxh3_128()
+    for _, tensor in sorted(read_weights(adapter).items()):
+        digest.update(tensor.flatten().view(torch.uint8).numpy())
+    return digest.hexdigest()
 
 
 def read_shapes(adapter: Repo) -> dict[str, list[int]]:

@@ -4,7 +4,7 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.other import ModulesToSaveWrapper, TrainableTokensWrapper
 from torch import Tensor, nn
 
-from qlora_kit.adapters.applying import factors_of
+from qlora_kit.adapters.applying import factors_of, magnitudes_of
 from qlora_kit.adapters.token_rows import TokenRows
 from qlora_kit.errors import UserError
 
@@ -21,11 +21,10 @@ def merged_weight(module: nn.Module, frozen: Tensor) -> Tensor:
 
 def _with_magnitudes(layer: LoraLayer, weight: Tensor) -> Tensor:
     """DoRA learns the length of each output's weights apart from their direction."""
-    if not layer.use_dora.get("default"):
+    if (magnitudes := magnitudes_of(layer)) is None:
         raise UserError(f"An adapter of the kind {type(layer.lora_variant['default']).__name__} can't be merged.")
     inputs = 0 if "default" in layer.lora_embedding_A else 1  # an embedding's are its tokens
-    magnitudes = layer.lora_magnitude_vector["default"].weight.detach().unsqueeze(inputs)
-    return weight.float() * (magnitudes / weight.float().norm(dim=inputs, keepdim=True))
+    return weight.float() * (magnitudes.detach().unsqueeze(inputs) / weight.float().norm(dim=inputs, keepdim=True))
 
 
 def merged_bias(module: nn.Module, frozen: Tensor) -> Tensor:

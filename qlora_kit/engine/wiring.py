@@ -14,6 +14,7 @@ from qlora_kit.engine.anatomy import Anatomy
 from qlora_kit.engine.mixers import on_routes
 from qlora_kit.engine.shortcuts import Shared, Shortcut
 from qlora_kit.engine.standins import StandIn, Swap, attending, configs_of, stand_in, swapped
+from qlora_kit.kernels.dora import project_with_magnitudes
 from qlora_kit.kernels.linear import Projection, project
 from qlora_kit.weights.structure import decoder_layers, decoder_of
 
@@ -101,7 +102,8 @@ def _projected(x: Tensor, projections: list[Projection], shared: Shared) -> list
     x = routes.collect(x) if routes else x
     if shared.row_keys is not None and x.shape[:-1].numel() != len(shared.row_keys):
         raise NotImplementedError("an adapter's dropout needs one row for each token")
-    results = project(x, projections, shared.row_keys)
+    is_dora = any(p.magnitudes is not None for p in projections)
+    results = (project_with_magnitudes if is_dora else project)(x, projections, shared.row_keys)
     return [routes.spread(y) for y in results] if routes else results
 
 

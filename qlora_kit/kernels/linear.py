@@ -47,6 +47,7 @@ class Projection:
     bias: Tensor | None = None
     factors: Factors | None = None
     dropout: Dropout | None = None
+    magnitudes: Tensor | None = None  # which only dora.py applies
 
 
 def project(x: Tensor, projections: Sequence[Projection], row_keys: Tensor | None = None) -> list[Tensor]:

@@ -109,6 +109,10 @@ def is_linear(layer: nn.Module) -> bool:
     return type(layer) in (nn.Linear, Conv1D) or quantized_weight(layer) is not None
 
 
+def outputs_of(layer: nn.Module) -> int:
+    return layer.nf if isinstance(layer, Conv1D) else layer.out_features
+
+
 def dense_weight(layer: nn.Module, dtype: torch.dtype) -> Tensor:
     """[out, in]"""
     if quantized := quantized_weight(layer):

@@ -58,6 +58,8 @@ class Workload:
     base: Base
     settings: Train
     trainable: int  # parameters
+    has_reference: bool  # a copy of them as they started
+    has_dora: bool
     has_dropout: bool
     steps: int
     groups: Callable[[int], list[Group]]  # of each step
@@ -103,6 +105,8 @@ class TrainingBudget(Budget):
             "optimizer": 2 * moment * workload.trainable,
             "process and libraries": held + self.backend.library_memory(base.dtype),
         }
+        if workload.has_reference:
+            self.parts["adapters as they started"] = FLOAT * workload.trainable
 
     @property
     def before_activations(self) -> int:
@@ -125,6 +129,8 @@ class TrainingBudget(Budget):
 
     def planner(self, footprint: Footprint, packable: float) -> Planner:
         room = (self.limit - self.before_activations) / self.backend.least_slack
+        if self.workload.has_dora:
+            footprint = footprint.with_dora(self.workload.base, self.workload.has_dropout)
         self._latest = Planner(footprint, int(room), packable, share=not self.workload.has_dropout)
         return self._latest
 

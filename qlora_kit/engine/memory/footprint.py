@@ -20,6 +20,7 @@ from qlora_kit.kernels.mixers import States
 from qlora_kit.kernels.varlen import Flash
 from qlora_kit.packing import Size
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.quantized import outputs_of
 from qlora_kit.weights.structure import decoder_layers, stack_names
 
 FLOAT = 4  # bytes
@@ -160,13 +161,20 @@ class Footprint:
             elements = states.key_width * states.width // CHUNK + (states.width + CHUNK) * states.is_delta_rule
             kept = 0 if states.may_use_fla else states.heads * elements * (2 if base.dtype == torch.bfloat16 else FLOAT)
             index, total = int(name.removeprefix(f"{stack}.").partition(".")[0]), total + kept
-            layer = layers[index]
-            layers[index] = replace(
-                layer, kept=layer.kept + kept, peak=layer.peak + kept, peak_without_mlp=layer.peak_without_mlp + kept
-            )
+            layers[index] = layers[index].keeping(kept)
         workspace = WORKSPACE_BLOCKS * FLOAT * self.backend.block_elements if total else 0
         share = total / max(1, sum(layer.kept for layer in layers))
         return replace(self, layers=tuple(layers), fixed=max(self.fixed, workspace), share_in_chunks=share)
+
+    def with_dora(self, base: Base, has_dropout: bool) -> "Footprint":
+        """It keeps each product's result, and with dropout what the adapter saw. The probe runs PEFT's layers, which
+        make an identity matrix and three copies of a weight."""
+        shapes = [(outputs_of(m), m.weight.numel() // outputs_of(m)) for m in base.linears.values()]
+        itemsize = base.dtype.itemsize
+        kept = sum(itemsize * outputs + has_dropout * (itemsize + 1) * inputs for outputs, inputs in shapes)
+        in_probe = max(FLOAT * inputs * (inputs + 3 * outputs) for outputs, inputs in shapes)
+        layers = tuple(layer.keeping(kept // len(self.layers)) for layer in self.layers)
+        return replace(self, layers=layers, fixed=max(self.fixed, in_probe))
 
     def with_padding(self, size: Size) -> Size:
         """A size with so many more rows as take the memory of a pack's padded routes and chunks."""

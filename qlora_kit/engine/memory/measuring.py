@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import nullcontext
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import finalize
 
@@ -31,6 +31,11 @@ class LayerCost:
     peak_without_mlp: int  # which can run in slices
     in_attention: int  # during attention's backward pass, but for that kernel's own scratch space
     on_routes: int = 0  # the part of `kept` that is for each token of a padded batch, and not for each row
+
+    def keeping(self, more: int) -> "LayerCost":
+        return replace(
+            self, kept=self.kept + more, peak=self.peak + more, peak_without_mlp=self.peak_without_mlp + more
+        )
 
 
 class LiveBytes(TorchDispatchMode):
