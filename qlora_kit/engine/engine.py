@@ -21,12 +21,13 @@ from qlora_kit.engine.paths import Path, Scores
 from qlora_kit.engine.probe import Choice, choose_path
 from qlora_kit.errors import UserError
 from qlora_kit.kernels.trial import falling_back
-from qlora_kit.packing import Example, Group, Pack, Size, build_pack, divide, each_alone
+from qlora_kit.packing import Example, Group, Pack, Size, build_pack, divide, each_alone, examples_in
 from qlora_kit.ranks import Ranks
 from qlora_kit.weights.base import Base
 
 T = TypeVar("T")
-Compute = Callable[[Pack, np.ndarray, Recomputation], Tensor]  # an objective's figures, from a pack and its terms
+# What a pack adds to a total. It is given its examples' places among all, which are none if it only keeps in step.
+Compute = Callable[[Pack, np.ndarray, Recomputation], Tensor]
 
 MOST_PROMPTS = 32  # in a batch
 
@@ -77,16 +78,20 @@ class Engine:
                     bar.update(len(done))
         return [results[index] for index in range(len(examples))]
 
+    def logprobs(self, groups: Sequence[Group]) -> np.ndarray:
+        """Each example's sum over its learned tokens, without gradients. The processes share the work."""
+        count = len(examples_in(groups))
+
+        def compute(pack: Pack, places: np.ndarray, recomputation: Recomputation) -> Tensor:
+            sums, scores = np.zeros(count), self.path_for(pack).score(pack, recomputation)
+            sums[places] = [logprobs.sum(dtype=float) for logprobs, _ in scores[: len(places)]]
+            return self.backend.upload(sums)
+
+        return self._over_all_ranks(groups, compute, lambda: self.backend.upload(np.zeros(count))).cpu().numpy()
+
     def add_up(self, groups: Sequence[Group], objective: Objective) -> Tensor:
         """The objective's figures without gradients, summed over the groups and not yet divided by their count."""
-
-        def compute(pack: Pack, terms: np.ndarray, recomputation: Recomputation) -> Tensor:
-            sums = [logprobs.sum(dtype=float) for logprobs, _ in self.path_for(pack).score(pack, recomputation)]
-            return objective.add_up(torch.tensor(sums), torch.tensor(terms, dtype=torch.float64)).to(
-                self.backend.device
-            )
-
-        return self._over_all_ranks(groups, objective, compute, start=lambda: None)
+        return objective.add_up(torch.tensor(self.logprobs(groups)), torch.tensor(objective.terms(groups)))
 
     # Training
 
@@ -95,17 +100,21 @@ class Engine:
 
         Returns the objective's figures, still on the device.
         """
-        count, dropout = objective.count(groups), not self.planner.share
+        count, terms, dropout = objective.count(groups), objective.terms(groups), not self.planner.share
 
-        def compute(pack: Pack, terms: np.ndarray, recomputation: Recomputation) -> Tensor:
+        def start() -> Tensor:
+            gradient.zero_()
+            return torch.zeros(len(objective.figures), device=self.backend.device)
+
+        def compute(pack: Pack, places: np.ndarray, recomputation: Recomputation) -> Tensor:
             path, graph = self.path_for(pack), None
             if path.can_record and not recomputation.layers:
                 graph = next((graph for graph in self.graphs if graph.holds(pack)), None)
             work = path.work(pack, recomputation, dropout, graph.size if graph else None)
-            inputs = path.upload(path.arrays_for_loss(work, terms, scale / count))
+            inputs = path.upload(path.arrays_for_loss(work, terms[places], scale / count))
             return graph.replay(inputs) if graph else path.backward(work, objective, inputs)
 
-        totals = self._over_all_ranks(groups, objective, compute, start=gradient.zero_)
+        totals = self._over_all_ranks(groups, compute, start)
         self.ranks.add_up(gradient)
         return totals / count
 
@@ -118,7 +127,7 @@ class Engine:
 
         def pass_over(size: Size, groups: list[Group], pack: Pack) -> graphs.Pass:
             work = path.work(pack, Recomputation(), not planner.share, size)
-            inputs = path.upload(path.arrays_for_loss(work, _terms(groups, objective), 1))
+            inputs = path.upload(path.arrays_for_loss(work, objective.terms(groups), 1))
             return graphs.Pass(inputs, partial(path.backward, work, objective))
 
         with falling_back("CUDA graphs"):
@@ -127,38 +136,35 @@ class Engine:
             planner.set_room(planner.room - planner.footprint.of_graphs(sizes))
         release_memory()
 
-    def _over_all_ranks(
-        self, groups: Sequence[Group], objective: Objective, compute: Compute, start: Callable[[], Any]
-    ) -> Tensor:
+    def _over_all_ranks(self, groups: Sequence[Group], compute: Compute, start: Callable[[], Tensor]) -> Tensor:
         """If memory runs out, this process does its share again from the `start`, in smaller packs."""
         while True:
-            start()
-            total = torch.zeros(len(objective.figures), device=self.backend.device)
-            for attempt in self._passes(groups, objective, compute):
-                if (figures := attempt()) is None:
+            total = start()
+            for attempt in self._passes(groups, compute):
+                if (part := attempt()) is None:
                     break
-                total += figures
+                total += part
             else:
                 return self.ranks.add_up(total)
 
-    def _passes(
-        self, groups: Sequence[Group], objective: Objective, compute: Compute
-    ) -> Iterator[Callable[[], Tensor | None]]:
-        def packs_of(indices: list[int]) -> Iterator[tuple[Pack, np.ndarray, int]]:
-            share = [groups[index] for index in indices]
-            for places, pack in self.planner.packs(share):
-                yield pack, _terms([share[place] for place in places], objective), len(places)
+    def _passes(self, groups: Sequence[Group], compute: Compute) -> Iterator[Callable[[], Tensor | None]]:
+        edges = np.cumsum([0, *(len(group.examples) for group in groups)])
+
+        def packs_of(share: list[int]) -> Iterator[tuple[Pack, np.ndarray, int]]:
+            for members, pack in self.planner.packs([groups[index] for index in share]):
+                places = [np.arange(edges[share[member]], edges[share[member] + 1]) for member in members]
+                yield pack, np.concatenate(places), len(members)
 
         shares = divide(groups, self.ranks.count, self.planner.share)
         if not self.ranks.in_lockstep:
-            for pack, terms, count in packs_of(shares[self.ranks.index]):
-                yield partial(self._attempt, pack, count, partial(compute, pack, terms))
+            for pack, places, count in packs_of(shares[self.ranks.index]):
+                yield partial(self._attempt, pack, count, partial(compute, pack, places))
             return
         shortest = min(groups, key=lambda group: group.longest)
-        idle = build_pack(shortest.examples, share=False), 0 * objective.terms(shortest), 1
+        idle = build_pack(shortest.examples, share=False), np.arange(0), 1
         for turn in zip_longest(*map(packs_of, shares), fillvalue=idle):
-            pack, terms, _ = turn[self.ranks.index]
-            yield partial(compute, pack, terms, max(self.planner.recomputation(each.size) for each, _, _ in turn))
+            pack, places, _ = turn[self.ranks.index]
+            yield partial(compute, pack, places, max(self.planner.recomputation(each.size) for each, _, _ in turn))
 
     def _attempt(self, pack: Pack, groups: int, compute: Callable[[Recomputation], T]) -> T | None:
         """None if memory ran out. The planner's room is then below what the pack was thought to need, for good."""
@@ -206,7 +212,3 @@ class Engine:
                 for index, ids in zip(batch, written, strict=True):
                     answers[index] = ids[: lengths[index]]
         return answers
-
-
-def _terms(groups: Sequence[Group], objective: Objective) -> np.ndarray:
-    return np.concatenate([objective.terms(group) for group in groups])

@@ -21,8 +21,8 @@ class Objective(ABC):
     def count(self, groups: Sequence[Group]) -> float: ...
 
     @abstractmethod
-    def terms(self, group: Group) -> np.ndarray:
-        """[examples, any]: what the loss needs to know of each example, besides its log-probability."""
+    def terms(self, groups: Sequence[Group]) -> np.ndarray:
+        """[examples, any], for a whole step: what the loss needs to know of each, besides its log-probability."""
 
     @abstractmethod
     def add_up(self, logprobs: Tensor, terms: Tensor) -> Tensor:

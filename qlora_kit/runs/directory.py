@@ -85,10 +85,10 @@ class RunDirectory:
         return f"To go on from its weights, set lora.init_from={saved[0]} and another output_dir. Or {start_anew}"
 
     def kept(self, config: Config) -> Kept:
-        if not self.info:
+        if not (info := self.info):
             return Kept()
-        commit = self.info.revision if not config.revision and self.info.model == config.model else None
-        return Kept(self.info.started, commit, self.info.text_window, self.info.inherits, self.info.plain_experts)
+        commit = info.revision if not config.revision and info.model == config.model else None
+        return Kept(info.started, commit, info.text_window, info.inherits, info.plain_experts, info.objective)
 
     def finished(self, run: Identity) -> Path | None:
         """Where that run lies finished, if it does. Raises if the folder holds another, or one that can't go on."""

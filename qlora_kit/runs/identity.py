@@ -20,7 +20,8 @@ FREE = (
     *("train.keep_checkpoints", "data.ignore"),
 )
 
-BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest"}  # what held for runs that were stored without them
+# What held for runs that were stored without them.
+BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest", "train.objective": "sft"}
 
 Ending = Literal[False, "done", "early"]
 
@@ -43,6 +44,10 @@ class Info(BaseModel):
     steps: int
     finished: Ending
     ends: dict[int, str] = {}  # where it is kept as it was at each length that it was finished at, and trained beyond
+
+    @property
+    def objective(self) -> str:
+        return str((BEFORE_THEIR_KEYS | self.settings)["train.objective"])
 
 
 def read_info(folder: Path) -> Info:
@@ -101,3 +106,4 @@ class Kept:
     text_window: int | None = TEXT_WINDOW
     inherits: bool = True
     plain_experts: bool = False
+    objective: str = "auto"

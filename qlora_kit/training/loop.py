@@ -14,28 +14,40 @@ from torch import Tensor
 
 from qlora_kit.console import say
 from qlora_kit.engine.engine import Engine
+from qlora_kit.engine.objective import Objective
 from qlora_kit.errors import UserError
-from qlora_kit.packing import Group, each_alone, examples_in
-from qlora_kit.runs.checkpoints import Progress
+from qlora_kit.packing import Group, examples_in
+from qlora_kit.runs.checkpoints import Checkpoint, Progress
+from qlora_kit.training.objectives import WITH_REFERENCE, Dpo, Kto, Orpo, Supervised, groups_for
 from qlora_kit.training.optimizer import Optimizer, learning_rate
+from qlora_kit.training.reference import Reference
 from qlora_kit.training.setup import TrainingSetup
+from qlora_kit.training.tracking import validation_line
 
 SAVE_SECONDS = 600
-VALIDATED_TOGETHER = 512  # examples
+VALIDATED_TOGETHER = 512  # items
 MAX_BAD_STEPS = 5  # in a row
 FLOAT16_SCALE, GROW_SCALE_AFTER = 2.0**16, 1000
+
+Figures = dict[str, float]
 
 
 class Loop:
     def __init__(self, setup: TrainingSetup, engine: Engine, optimizer: Optimizer):
         self.setup, self.settings, self.engine, self.optimizer = setup, setup.config.train, engine, optimizer
+        self.reference = Reference(engine, optimizer) if self.settings.objective in WITH_REFERENCE else None
+        self.objective = self._objective()
         self.scales_loss = setup.base.dtype == torch.float16
         self.progress = Progress(loss_scale=FLOAT16_SCALE if self.scales_loss else 1)
         self.best: Tensor | None = None  # the weights at the lowest validation loss, if stopping early
 
-    def run(
-        self, log: Callable[[dict[str, float]], None], save: Callable[[], None]
-    ) -> Literal["done", "early", "interrupted"]:
+    def _objective(self) -> Objective:
+        name, beta = self.settings.objective, self.settings.beta
+        if not self.reference:
+            return Orpo(beta) if name == "orpo" else Supervised()
+        return Dpo(beta, self.reference) if name == "dpo" else Kto(beta, self.reference, self.setup.train.max_length)
+
+    def run(self, log: Callable[[Figures], None], save: Callable[[], None]) -> Literal["done", "early", "interrupted"]:
         """Train until there is a reason to stop. It is saved by then."""
         progress, settings, steps = self.progress, self.settings, self.setup.steps
         started, saved, bad_steps = time.monotonic() - progress.elapsed, time.monotonic(), 0
@@ -44,8 +56,8 @@ class Loop:
             while progress.step < steps and not self._has_stalled():
                 step = progress.step + 1
                 groups, rate = self.setup.groups(step), learning_rate(settings, step, steps)
-                loss, norm = self._take_step(groups, rate)
-                if math.isfinite(loss + norm):
+                measured, norm = self._take_step(groups, rate)
+                if math.isfinite(measured["loss"] + norm):
                     bad_steps = 0
                 else:
                     bad_steps += 1
@@ -56,10 +68,10 @@ class Loop:
                             "Try a lower train.learning_rate, or a wider quantization.compute_dtype."
                         )
                 tokens = sum(len(example.ids) for example in examples_in(groups))
-                figures = {"step": step, "loss": loss, "learning_rate": rate, "grad_norm": norm, "tokens": tokens}
+                figures = {"step": step, **measured, "learning_rate": rate, "grad_norm": norm, "tokens": tokens}
                 is_last_of_period = step % (settings.eval_every or self.setup.batches.per_epoch) == 0
                 if self.setup.validation and (is_last_of_period or step == steps):
-                    figures["eval_loss"] = self._validate(step)
+                    figures |= self._validate(step)
                 progress.step, progress.elapsed = step, time.monotonic() - started
                 log(figures | (before if step == 1 else {}) | {"elapsed": progress.elapsed})
 
@@ -77,18 +89,17 @@ class Loop:
             save()
         return "early" if self._has_stalled() else "done"
 
-    def _take_step(self, groups: list[Group], rate: float) -> tuple[float, float]:
-        """Returns the loss, and the gradient's norm before clipping. Unless both are finite, nothing has changed."""
+    def _take_step(self, groups: list[Group], rate: float) -> tuple[Figures, float]:
+        """With the gradient's norm before clipping. Unless that and the loss are finite, nothing has changed."""
         progress, gradient, scale = self.progress, self.optimizer.gradient, self.progress.loss_scale
         while True:
-            figures = self.engine.backward(groups, self.setup.objective, gradient, scale)
-            loss, norm = torch.stack(
-                [figures[0], _norm(gradient) / scale]
-            ).tolist()  # the step's one wait for the device
+            figures = self.engine.backward(groups, self.objective, gradient, scale)
+            *values, norm = torch.cat([figures, _norm(gradient)[None] / scale]).tolist()  # this waits for the device
+            measured, loss = dict(zip(self.objective.figures, values, strict=True)), values[0]
             if math.isfinite(loss + norm):
                 break
             if scale <= 1 or not math.isfinite(loss):
-                return loss, norm  # the scale was not the cause, so it stays as it was
+                return measured, norm  # the scale was not the cause, so it stays as it was
             scale /= 2  # float16 may have overflowed
         if scale < progress.loss_scale:
             progress.loss_scale, progress.steps_at_scale = scale, 0
@@ -99,31 +110,45 @@ class Loop:
         progress.steps_at_scale += 1
         if self.scales_loss and progress.steps_at_scale == GROW_SCALE_AFTER:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
-        return loss, norm
+        return measured, norm
 
-    def _validate_start(self) -> dict[str, float]:
+    def _validate_start(self) -> Figures:
         """An adapter that training starts from may stay the best. A new one has learned nothing, so it can't."""
         if self.progress.step or not self.setup.validation:
             return {}
-        loss = self._validate(0) if self.setup.start else self._validation_loss()
-        say(f"step 0/{self.setup.steps}: validation loss {loss:.4f}")
-        return {"eval_loss_before": loss}
+        figures = self._validate(0) if self.setup.start else self._on_validation_data()
+        say(f"step 0/{self.setup.steps}: {validation_line(figures)}")
+        return {f"{name}_before": value for name, value in figures.items()}
 
-    def _validation_loss(self) -> float:
+    def _on_validation_data(self) -> Figures:
         assert self.setup.validation
-        objective, total, count = self.setup.objective, 0.0, 0.0
-        for groups in map(each_alone, self.setup.validation.chunks(VALIDATED_TOGETHER)):
-            total += self.engine.add_up(groups, objective)[0].item()
-            count += objective.count(groups)
-        return total / count
+        totals, count = torch.zeros(len(self.objective.figures), dtype=torch.float64), 0.0
+        for items in self.setup.validation.chunks(VALIDATED_TOGETHER):
+            groups = groups_for(self.settings.objective, items)
+            totals += self.engine.add_up(groups, self.objective)
+            count += self.objective.count(groups)
+        return {
+            f"eval_{name}": mean for name, mean in zip(self.objective.figures, (totals / count).tolist(), strict=True)
+        }
 
-    def _validate(self, step: int) -> float:
-        loss, progress = self._validation_loss(), self.progress
+    def _validate(self, step: int) -> Figures:
+        figures, progress = self._on_validation_data(), self.progress
         progress.validations_since_best += 1
-        if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+        if (loss := figures["eval_loss"]) < (math.inf if progress.best_loss is None else progress.best_loss):
             progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0
             self.best = self.optimizer.weights.detach().to("cpu", copy=True) if self.settings.patience else None
-        return loss
+        return figures
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint needs, besides the progress."""
+        best = {} if self.best is None else {"best": self.best}
+        return self.optimizer.state() | best | (self.reference.state() if self.reference else {})
+
+    def restore(self, saved: Checkpoint) -> None:
+        self.progress, self.best = saved.progress, saved.tensors.get("best")
+        self.optimizer.restore(saved.tensors)
+        if self.reference:
+            self.reference.restore(saved.tensors)
 
     def _has_stalled(self) -> bool:
         return self.progress.validations_since_best >= (self.settings.patience or math.inf)

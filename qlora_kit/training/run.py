@@ -46,6 +46,8 @@ class Run:
         figures = counted(step, "step")
         for key, name in (("loss", "loss"), ("eval_loss", "validation loss")):
             figures += "" if last.get(key) is None else f", {name} {last[key]:.4f}"
+        if last.get("eval_accuracy") is not None:
+            figures += f", preference accuracy {last['eval_accuracy']:.1%}"
         blocks.append(
             f"{figures}. The adapter is in {self.path / 'adapter'}. Next:\n"
             f"  qlora-kit chat {self.path}\n"

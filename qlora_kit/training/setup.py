@@ -8,23 +8,25 @@ import numpy as np
 import torch
 from peft.utils.other import get_pattern_key
 
-from qlora_kit.adapters.attaching import read_config, read_shapes, trained_ids, vocabulary_of
+from qlora_kit.adapters.attaching import fingerprint_of, read_config, read_shapes, trained_ids, vocabulary_of
 from qlora_kit.adapters.targets import expert_rank, targeted_layers, targeted_stacks
 from qlora_kit.backend import Backend
-from qlora_kit.config import Config, Lora
+from qlora_kit.config import Config, Lora, Train
 from qlora_kit.console import listed
 from qlora_kit.data.chat import ChatFormat
-from qlora_kit.data.corpus import Batches, load_data
+from qlora_kit.data.corpus import Batches, Corpus, load_data
+from qlora_kit.data.selection import OF_PAIRS
 from qlora_kit.engine.memory.budget import STEPS_SAMPLED, Workload
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
-from qlora_kit.packing import Group, each_alone
+from qlora_kit.packing import Group
 from qlora_kit.runs.finding import find_model
 from qlora_kit.runs.identity import Identity, Kept
 from qlora_kit.runs.provenance import Provenance
-from qlora_kit.training.objectives import Supervised
+from qlora_kit.training.objectives import LEARNING_RATES, WITH_REFERENCE, groups_for
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.finding import find_weights
+from qlora_kit.weights.quantized import outputs_of
 
 
 class TrainingSetup:
@@ -45,17 +47,22 @@ class TrainingSetup:
         tokenizer = self.start if self.start and self.start.file("tokenizer_config.json") else self.base.repo
         self.chat = ChatFormat(tokenizer, data.chat_template, data.template_args, data.added_tokens, kept.today)
         lora = self._inherit(config.lora, self.start) if self.start else config.lora
-        self.config = config.model_copy(update={"quantization": self.base.quantization, "lora": lora})
 
         if (data.max_length or 0) > self.base.context and not hasattr(self.base.text_config, "rope_parameters"):
             raise UserError(
                 f"data.max_length is {data.max_length:,}, but the model has {self.base.context:,} positions."
             )
+        if lora.dora and train.shard_base:
+            raise UserError("PEFT's DoRA reads whole weights, so it doesn't go with train.shard_base.")
         self.trainable = sum(map(math.prod, read_shapes(self.start).values())) if self.start else self._count_new(lora)
 
         self.text_window = kept.text_window or self.base.context
-        self.train, self.validation = load_data(data, self.chat, self.base.context, train.seed, self.text_window)
-        self.objective = Supervised()
+        objective = kept.objective if train.objective == "auto" else train.objective
+        self.train, self.validation = load_data(
+            data, objective, self.chat, self.base.context, train.seed, self.text_window
+        )
+        settled = {"quantization": self.base.quantization, "lora": lora, "train": _for_objective(train, self.train)}
+        self.config = config.model_copy(update=settled)
         self.batches = Batches(self.train, train.batch_size, train.shuffle, train.seed)
         self.steps = train.max_steps or max(1, math.ceil(round(train.epochs * self.batches.per_epoch, 6)))
 
@@ -71,7 +78,13 @@ class TrainingSetup:
         stacks = targeted_stacks(self.base, lora.target_modules).values()
         if lora.expert_r and not stacks:
             raise UserError("lora.expert_r is set, but the model has no experts, or lora.target_modules omits them.")
+        if lora.dora and stacks:
+            raise UserError(
+                "PEFT has no DoRA for stacks of experts. Name only other layers in lora.target_modules, such as "
+                "q_proj,k_proj,v_proj,o_proj."
+            )
         on_layers = lora.r * sum(sum(layer.weight.shape) for layer in layers.values())
+        on_layers += sum(map(outputs_of, layers.values())) if lora.dora else 0
         on_experts = expert_rank(self.base, lora) * sum(len(stack) * sum(stack.shape[1:]) for stack in stacks)
         return on_layers + on_experts + token_rows * embedding.embedding_dim
 
@@ -82,6 +95,7 @@ class TrainingSetup:
             [saved.target_modules] if isinstance(saved.target_modules, str) else sorted(saved.target_modules or ())
         )
         own = {"r": saved.r, "alpha": float(saved.lora_alpha), "rslora": saved.use_rslora, "target_modules": targets}
+        own["dora"] = saved.use_dora
         if stacks := sorted(saved.target_parameters or ()):
             own["target_modules"] = targets + stacks
             own["expert_r"] = saved.rank_pattern.get(get_pattern_key(saved.rank_pattern, stacks[0]), saved.r)
@@ -113,23 +127,32 @@ class TrainingSetup:
         )
 
     def groups(self, step: int) -> list[Group]:
-        return each_alone(self.batches(step))
+        return groups_for(self.train.objective, self.batches(step))
 
     def workload(self) -> Workload:
-        corpus = max(filter(None, (self.train, self.validation)), key=lambda corpus: corpus.items["longest"].max())
-        longest = int(corpus.items["longest"].argmax())
+        corpus = max(filter(None, (self.train, self.validation)), key=lambda corpus: self._extents(corpus).max())
+        longest = int(self._extents(corpus).argmax())
         return Workload(
             base=self.base,
             settings=self.config.train,
             trainable=self.trainable,
+            has_reference=self.train.objective in WITH_REFERENCE,
+            has_dora=self.config.lora.dora,
             has_dropout=bool(self.config.lora.dropout),
             steps=self.steps,
             groups=self.groups,
             tokens=float(self.train.items["tokens"].sum()) * self.steps / self.batches.per_epoch,
-            longest=int(corpus.items["longest"][longest]),
+            longest=int(self._extents(corpus)[longest]),
             where_longest="{}, row {}".format(*corpus.where(longest)),
             meets_longest_late=self.steps >= self.batches.per_epoch or self.steps > STEPS_SAMPLED,
         )
+
+    def _extents(self, corpus: Corpus) -> np.ndarray:
+        """For each item, the tokens that must fit in memory at once. A pair's prompt is there once, if it is shared."""
+        if corpus.objective not in OF_PAIRS:
+            return corpus.items["longest"]
+        more_prompts = int(corpus.objective == "orpo") if self.config.lora.dropout else -1
+        return corpus.items["tokens"] + more_prompts * corpus.items["prompt"]
 
     def identity(self) -> Identity:
         contents = {
@@ -137,6 +160,8 @@ class TrainingSetup:
             "training data, tokenizer or template": self.train.fingerprint,
             "validation data": self.validation.fingerprint if self.validation else None,
         }
+        if self.start and self.train.objective in WITH_REFERENCE:
+            contents["reference, which is the adapter in lora.init_from,"] = fingerprint_of(self.start)
         repo = self.base.repo
         return Identity(
             self.config, repo.name, repo.revision, contents, self.steps, self.chat.template.today, self.text_window
@@ -153,12 +178,27 @@ class TrainingSetup:
     def counts(self) -> dict[str, int]:
         digests = self.train.items["digest"]
         originals = np.unique(self.train.items[["store", "record"]], return_index=True)[1]  # mixing repeats items
+        rejected = sum(store.rejected for store in self.train.stores)
         return {
             "duplicates": len(originals) - len(np.unique(digests)),
             "also in eval": int(np.isin(self.validation.items["digest"], digests).sum()) if self.validation else 0,
-            "rejected answers, which are not learned": sum(store.rejected for store in self.train.stores),
+            "rejected answers, which are not learned": rejected if self.train.objective == "sft" else 0,
             **Counter(str(row["reason"]) for row in self.left_out),
         }
+
+
+def _for_objective(train: Train, corpus: Corpus) -> Train:
+    objective = corpus.objective
+    if objective == "kto":
+        is_bad = np.concatenate([store.column("is_bad") for store in corpus.stores])
+        if is_bad.all() or not is_bad.any():
+            kind = "bad" if is_bad.all() else "good"
+            raise UserError(f"KTO needs good answers and bad ones, and every row is labelled as a {kind} answer.")
+        if train.batch_size == 1:
+            raise UserError("KTO compares each answer with the others of its step. Raise train.batch_size above 1.")
+    has_rate = "learning_rate" in train.model_fields_set or objective == "sft"
+    rate = train.learning_rate if has_rate else LEARNING_RATES[objective]
+    return train.model_copy(update={"objective": objective, "learning_rate": rate})
 
 
 def _inheriting(config: Config, parent: Provenance | None, is_adapter: bool, backend: Backend) -> Config:

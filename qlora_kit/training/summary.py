@@ -8,6 +8,7 @@ from qlora_kit.adapters.on_experts import is_on_stack
 from qlora_kit.adapters.targets import expert_rank
 from qlora_kit.console import counted, say, size, table
 from qlora_kit.engine.engine import Engine
+from qlora_kit.training.objectives import WITH_REFERENCE
 from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.weights.quantized import stored_size
 
@@ -29,12 +30,21 @@ def opening_summary(setup: TrainingSetup, engine: Engine) -> str:
         ("stored", _storage(engine)),
         ("device", device),
         ("path", engine.paths),
-        ("trainable", f"{trainable:,} parameters (rank {lora.r}{experts}{tokens})"),
+        ("trainable", f"{trainable:,} parameters ({'DoRA, ' if lora.dora else ''}rank {lora.r}{experts}{tokens})"),
+        ("objective", _objective(setup)),
         ("data", _data(setup)),
         ("columns", setup.columns()),
         ("steps", f"{setup.steps:,}, of {counted(setup.config.train.batch_size, 'example')}"),
     ]
     return table(rows)
+
+
+def _objective(setup: TrainingSetup) -> str:
+    train = setup.config.train
+    text = train.objective if train.objective == "sft" else f"{train.objective}, beta {train.beta:g}"
+    if train.objective in WITH_REFERENCE:
+        text += f", against {setup.config.lora.init_from or 'the base'}"
+    return f"{text}; learning rate {train.learning_rate:g}"
 
 
 def _storage(engine: Engine) -> str:
@@ -67,7 +77,7 @@ def sample_answers(setup: TrainingSetup, adapted: PeftModel, engine: Engine) -> 
     picks = np.unique(np.linspace(0, len(corpus) - 1, setup.config.train.samples).astype(int))
     room = min(SAMPLE_PROMPT, engine.planner.longest, setup.base.context - SAMPLE_TOKENS)
     shown, prompts, length = [], [], 0
-    for example in (corpus.examples([pick])[0] for pick in picks):
+    for example in (corpus.item(pick)[0] for pick in picks):
         is_text = example.targets[0] == 1
         prompt = example.ids[: min(32, len(example.ids) // 2) if is_text else example.targets[0]].tolist()
         if len(prompt) <= room:

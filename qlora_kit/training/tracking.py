@@ -22,6 +22,13 @@ from qlora_kit.runs import metrics
 LINE_EVERY = 10  # seconds, without a terminal
 
 
+def validation_line(figures: dict[str, Any]) -> str:
+    line = f"validation loss {figures['eval_loss']:.4f}"
+    if "eval_accuracy" in figures:
+        line += f", margin {figures['eval_margin']:.3f}, accuracy {figures['eval_accuracy']:.1%}"
+    return line
+
+
 class Tracker:
     def __init__(self, folder: Path, config: Config, run_id: str, step: int, steps: int, backend: Backend):
         self.path, self.steps, self.backend = folder / metrics.FILE, steps, backend
@@ -37,8 +44,8 @@ class Tracker:
         figures = {key: value if math.isfinite(value) else None for key, value in figures.items()}
         with atomic.writing(self.path), self.path.open("a") as file:
             file.write(json.dumps(figures) + "\n")
-        if "eval_loss_before" in figures:
-            self.wandb.log({"step": 0, "eval_loss": figures.pop("eval_loss_before")})
+        if before := [name for name in figures if name.endswith("_before")]:
+            self.wandb.log({"step": 0} | {name.removesuffix("_before"): figures.pop(name) for name in before})
         self.wandb.log(figures)
 
         now, step = time.monotonic(), figures["step"]
@@ -53,7 +60,7 @@ class Tracker:
             self.printed = now
             say(f"step {step}/{self.steps}: {status}")
         if figures.get("eval_loss") is not None:
-            say(f"step {step}/{self.steps}: validation loss {figures['eval_loss']:.4f}")
+            say(f"step {step}/{self.steps}: {validation_line(figures)}")
 
     def flush(self) -> None:
         """Before a checkpoint, which must never be ahead of the metrics."""
@@ -72,7 +79,7 @@ class Tracker:
             if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
                 axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, linewidth=1.2)
                 axes.legend(frameon=False)
-        axes.set(xlabel="step", ylabel="loss per learned token", ylim=(0, None))
+        axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         with atomic.staged(self.path.with_name("loss.png")) as stage:

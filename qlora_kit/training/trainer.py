@@ -111,9 +111,10 @@ def _load(
     budget.check(engine.planner)
     release_memory()  # the probe's, before the optimizer takes its own
     optimizer = Optimizer(dict(model.named_parameters()), config.train.optimizer, config.train.weight_decay)
-    engine.record_graphs(setup.objective, optimizer.gradient)
+    loop = Loop(setup, engine, optimizer)
+    engine.record_graphs(loop.objective, optimizer.gradient)
     say(opening_summary(setup, engine))
-    return adapted, Loop(setup, engine, optimizer)
+    return adapted, loop
 
 
 def _resume(loop: Loop, directory: RunDirectory) -> None:
@@ -122,8 +123,7 @@ def _resume(loop: Loop, directory: RunDirectory) -> None:
     if saved := ranks.from_main(
         load_checkpoint(directory.checkpoints, loop.optimizer.layout, loop.setup.base) if is_reader else None
     ):
-        loop.progress, loop.best = saved.progress, saved.tensors.get("best")
-        loop.optimizer.restore(saved.tensors)
+        loop.restore(saved)
         if abs(loop.progress.budget - planner.room) < 0.03 * planner.room:  # the same memory, measured again
             planner.set_room(loop.progress.budget)
         say(f"Resuming after step {loop.progress.step:,}.")
@@ -132,9 +132,8 @@ def _resume(loop: Loop, directory: RunDirectory) -> None:
 def _save_checkpoint(loop: Loop, directory: RunDirectory, adapted: PeftModel, tracker: Tracker) -> None:
     loop.progress.budget = loop.engine.planner.room
     tracker.flush()
-    tensors = loop.optimizer.state() | ({} if loop.best is None else {"best": loop.best})
     write = partial(_write_adapter, adapted, loop.setup, loop.setup.provenance(loop.progress.step))
-    saved = Checkpoint(loop.progress, tensors, loop.optimizer.layout)
+    saved = Checkpoint(loop.progress, loop.state(), loop.optimizer.layout)
     save_checkpoint(directory.checkpoints, saved, write, loop.settings.keep_checkpoints)
 
 

@@ -17,8 +17,8 @@ class FirstBeatsSecond(Objective):
     def count(self, groups):
         return len(groups)
 
-    def terms(self, group):
-        return np.ones((2, 1))
+    def terms(self, groups):
+        return np.ones((2 * len(groups), 1))
 
     def add_up(self, logprobs, terms):
         margins, is_real = 0.05 * (logprobs[::2] - logprobs[1::2]), terms[::2, 0]

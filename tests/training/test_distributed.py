@@ -69,6 +69,15 @@ def test_two_processes_give_the_single_process_result(config, tmp_path, expected
     assert_same(Run(tmp_path / "run"), expected)
 
 
+@pytest.mark.parametrize(("objective", "sharded"), [("dpo", True), ("kto", False), ("orpo", True)])
+def test_preferences_on_two_processes(config, tmp_path, objective, sharded):
+    config["data"] = {"train": tiny.preferences(14, labelled=objective == "kto"), "eval": 0.2}
+    config["train"] |= {"objective": objective, "batch_size": 5}
+    expected = qlora_kit.train(config, f"output_dir={tmp_path}/single")
+    assert finish(start_pair(config, f"train.shard_base={sharded}", capacities=(60, 70, 80, 200))) == [0, 0]
+    assert_same(Run(tmp_path / "run"), expected)
+
+
 def test_sharded_experts(config, family, tmp_path):
     config |= {"model": family("moe")[0]}
     config["data"]["eval"] = config["data"]["train"]
