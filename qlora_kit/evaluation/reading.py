@@ -37,7 +37,7 @@ class HowToRead:
             return list(plain_row(next(open_source(self.source(path), check, False)[0].rows())[1]))
         return []
 
-    def corpus(self, path: str, model: ModelSource) -> Corpus:
+    def corpus(self, path: str, model: ModelSource, objective: str = "sft") -> Corpus:
         ignore = [*self.ignore, *(model.provenance.ignore if model.provenance else ())]
         data = Data(
             train=[self.source(path)],
@@ -46,7 +46,7 @@ class HowToRead:
             system=model.system if self.system is None else self.system,
         )
         try:
-            corpus = read_sources(data.train, data, model.chat, model.base.context)
+            corpus = read_sources(data.train, data, objective, model.chat, model.base.context)
         except UserError as error:
             has_keys = "data.columns" in str(error) or "data.ignore" in str(error)
             raise UserError(

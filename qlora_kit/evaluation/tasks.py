@@ -10,6 +10,7 @@ from qlora_kit.data.corpus import Corpus
 from qlora_kit.data.reading.sources import Part, open_source
 from qlora_kit.data.rows.values import as_text, column_name, structured
 from qlora_kit.errors import UserError
+from qlora_kit.evaluation.preferences import Preferences
 from qlora_kit.evaluation.reading import HowToRead
 from qlora_kit.evaluation.results import Measure, TaskResult, perplexity
 from qlora_kit.evaluation.scoring import answers, loglikelihoods
@@ -27,7 +28,8 @@ def file_task(path: str, model: ModelSource, shots: int, how: HowToRead) -> Task
         return Choices([question for part in parts for question in _questions(part)], shots, how.limit)
     if shots:
         raise UserError(f"{path}: --shots is for multiple-choice files and harness tasks.")
-    return Answers(how.corpus(path, model))
+    corpus = how.corpus(path, model, objective="auto")
+    return Answers(corpus) if corpus.objective == "sft" else Preferences(corpus)
 
 
 def _are_of_questions(headers: list[str]) -> bool:
