@@ -12,13 +12,14 @@ from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
-# SFTConfig settings. `micro` is the examples per forward pass; None is the whole step, as far as TRL's default of 8.
+# TRL's settings. `micro` is the examples per forward pass; None is the whole step, as far as TRL's default of 8.
 SETTINGS: dict[str, dict[str, Any]] = {
     "defaults": {"micro": None},
     "leanest": {"micro": 1},
     "micro1": {"micro": 1, "gradient_checkpointing": False},
     "micro2": {"micro": 2, "gradient_checkpointing": False},
     "micro4": {"micro": 4, "gradient_checkpointing": False},
+    "micro8": {"micro": 8, "gradient_checkpointing": False},
     "micro1-nll": {"micro": 1, "gradient_checkpointing": False, "loss_type": "nll"},
     "flat2": {"micro": 2, "gradient_checkpointing": False, "padding_free": True},
     "flat4": {"micro": 4, "gradient_checkpointing": False, "padding_free": True},
@@ -32,7 +33,7 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
 
     import qlora_kit
     from qlora_kit.adapters.attaching import new_adapter
-    from qlora_kit.packing import build_pack
+    from qlora_kit.packing import build_pack, examples_in
     from qlora_kit.ranks import own_backend
     from qlora_kit.training.setup import TrainingSetup
 
@@ -44,7 +45,8 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
     attention = sum(m.in_features for name, m in setup.base.linears.items() if name.endswith(".o_proj"))
     steps = []
     with (folder / "examples.jsonl").open("w") as file:
-        for examples in map(setup.batches, range(1, setup.steps + 1)):
+        for groups in map(setup.groups, range(1, setup.steps + 1)):
+            examples = examples_in(groups)
             for example in examples:
                 labels = [
                     id_ if learned else -100 for id_, learned in zip(example.ids.tolist(), example.learned, strict=True)
@@ -54,6 +56,8 @@ def prepare(folder: Path, config: dict[str, Any]) -> None:
             # Frozen products run forward and for the input's gradient; adapters and attention run three times.
             flops = len(pack) * (4 * weights + 6 * setup.trainable) + 12 * attention * int(pack.positions.sum())
             flops += len(pack.rows) * 4 * shape.vocab_size * shape.hidden_size
+            if setup.config.train.objective == "dpo":  # the reference's forward pass, near enough
+                flops *= 1.5
             needed = sum(len(example.inputs) for example in examples)
             steps.append(
                 {"tokens": sum(len(e.ids) for e in examples), "rows": len(pack), "unshared": needed, "flops": flops}
@@ -84,14 +88,36 @@ def kit(folder: Path, output: Path, config: dict[str, Any], overrides: list[str]
     qlora_kit.train(config, f"output_dir={output}", f"lora.init_from={folder / 'adapter'}", *overrides)
 
 
+def _sft(rows: list[dict[str, list[int]]]) -> tuple[Any, Any, Any]:
+    from datasets import Dataset
+    from trl import SFTConfig, SFTTrainer
+
+    return SFTConfig, SFTTrainer, Dataset.from_list(rows)
+
+
+def _dpo(rows: list[dict[str, list[int]]]) -> tuple[Any, Any, Any]:
+    """The rows are a chosen answer and a rejected one in turn."""
+    from datasets import Dataset
+    from trl import DPOConfig, DPOTrainer
+
+    class OnTokens(DPOTrainer):
+        def _prepare_dataset(self, dataset: Any, *_: Any) -> Any:
+            return dataset
+
+    pairs = []
+    for chosen, rejected in zip(rows[::2], rows[1::2], strict=True):
+        end = next(place for place, label in enumerate(chosen["labels"]) if label != -100)
+        good, bad = chosen["input_ids"], rejected["input_ids"]
+        pairs.append({"prompt_ids": good[:end], "chosen_ids": good[end:], "rejected_ids": bad[end:]})
+    return DPOConfig, OnTokens, Dataset.from_list(pairs)
+
+
 def peer(folder: Path, output: Path, config: dict[str, Any], library: str, setting: str) -> None:
     if library == "unsloth":
         from unsloth import FastLanguageModel  # it must come before transformers
     import torch
-    from datasets import Dataset
     from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
     from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig, TrainerCallback
-    from trl import SFTConfig, SFTTrainer
 
     train, settings, rank = config["train"], dict(SETTINGS[setting]), config["lora"]["r"]
     dtype = getattr(torch, json.loads((folder / "work.json").read_text())["dtype"])
@@ -121,7 +147,8 @@ def peer(folder: Path, output: Path, config: dict[str, Any], library: str, setti
                     file.write(json.dumps({"loss": float(logs["loss"]), "elapsed": time.monotonic()}) + "\n")
 
     micro = min(settings.pop("micro") or 8, train["batch_size"])
-    arguments = SFTConfig(
+    config_class, trainer_class, data = _dpo(rows) if train.get("objective") == "dpo" else _sft(rows)
+    arguments = config_class(
         output_dir=str(output),
         per_device_train_batch_size=micro,
         gradient_accumulation_steps=train["batch_size"] // micro,
@@ -139,12 +166,9 @@ def peer(folder: Path, output: Path, config: dict[str, Any], library: str, setti
         report_to="none",
         **settings,
     )
-    trainer = SFTTrainer(
-        model, args=arguments, train_dataset=Dataset.from_list(rows), processing_class=tokenizer, callbacks=[Log()]
-    )
-    for (
-        parameter
-    ) in model.parameters():  # TRL rounds the adapters of a 4-bit model to bfloat16, even to compute in float32
+    trainer = trainer_class(model, args=arguments, train_dataset=data, processing_class=tokenizer, callbacks=[Log()])
+    # TRL rounds the adapters of a 4-bit model to bfloat16, even to compute in float32.
+    for parameter in model.parameters():
         if parameter.requires_grad and dtype == torch.float32:
             parameter.data = parameter.data.float()
     trainer.train()
