@@ -26,12 +26,12 @@ class Reference:
         """Of each example. It overwrites the gradient, so it goes between steps."""
         unknown = [[example for example in group.examples if _key(example) not in self.known] for group in groups]
         if new := [Group(examples) for examples in unknown if examples]:
-            with self._as_at_the_start():
+            with self.as_at_the_start():
                 self.known.update(zip(map(_key, examples_in(new)), self.engine.logprobs(new).tolist(), strict=True))
         return np.array([self.known[_key(example)] for example in examples_in(groups)])
 
     @contextmanager
-    def _as_at_the_start(self) -> Iterator[None]:
+    def as_at_the_start(self) -> Iterator[None]:
         self.spare.copy_(self.weights)
         try:
             self.weights.copy_(self.start)

@@ -25,6 +25,7 @@ class Run:
 
     path: Path
     samples: list[tuple[str, str, str]] = field(default_factory=list)  # prompts, and the answers of base and tuned
+    compared_with: str = "base"  # or "before", if the samples' first answers are those of a reference with an adapter
     evaluation: Evaluation | None = None  # of the config's tasks
 
     @property
@@ -38,7 +39,7 @@ class Run:
         blocks = []
         for sample in self.samples:
             prompt, base, tuned = (printable(text).strip().replace("\n", " ⏎ ") for text in sample)
-            blocks.append(f"prompt: {prompt}\nbase:   {base}\ntuned:  {tuned}")
+            blocks.append(f"prompt: {prompt}\n{self.compared_with + ':':8}{base}\ntuned:  {tuned}")
         if self.evaluation:
             blocks.append(str(self.evaluation))
         step = last_step(self.path)

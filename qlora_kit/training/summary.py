@@ -1,9 +1,9 @@
 """What the user reads before the first step, and after the last."""
 
-import numpy as np
-from peft import PeftModel
+from contextlib import AbstractContextManager
 
-from qlora_kit.adapters.attaching import without_adapter
+import numpy as np
+
 from qlora_kit.adapters.on_experts import is_on_stack
 from qlora_kit.adapters.targets import expert_rank
 from qlora_kit.console import counted, say, size, table
@@ -71,8 +71,10 @@ def _data(setup: TrainingSetup) -> str:
     return text
 
 
-def sample_answers(setup: TrainingSetup, adapted: PeftModel, engine: Engine) -> list[tuple[str, str, str]]:
-    """A few prompts, held-out ones if there are any, with the answers of the base and of the tuned model."""
+def sample_answers(
+    setup: TrainingSetup, engine: Engine, untuned: AbstractContextManager[None]
+) -> list[tuple[str, str, str]]:
+    """A few prompts, held-out ones if there are any, with the answers of the `untuned` model and the tuned one."""
     corpus, decode = setup.validation or setup.train, setup.chat.tokenizer.decode
     picks = np.unique(np.linspace(0, len(corpus) - 1, setup.config.train.samples).astype(int))
     room = min(SAMPLE_PROMPT, engine.planner.longest, setup.base.context - SAMPLE_TOKENS)
@@ -93,6 +95,6 @@ def sample_answers(setup: TrainingSetup, adapted: PeftModel, engine: Engine) -> 
         return [decode(ids) + ("..." if len(ids) == length else "") for ids in generated]
 
     say("Generating sample answers.")
-    with without_adapter(adapted):
+    with untuned:
         before = answers()
     return list(zip(shown, before, answers(), strict=True))

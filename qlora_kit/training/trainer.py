@@ -7,7 +7,7 @@ from pathlib import Path
 from peft import PeftModel
 
 from qlora_kit import atomic
-from qlora_kit.adapters.attaching import load_adapter, new_adapter, removed_afterwards, save_adapter
+from qlora_kit.adapters.attaching import load_adapter, new_adapter, removed_afterwards, save_adapter, without_adapter
 from qlora_kit.backend import release_memory
 from qlora_kit.config import Config
 from qlora_kit.console import say
@@ -79,7 +79,11 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
             say(f"Saved at step {loop.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
         if ranks.is_main and not ranks.in_lockstep:
-            run.samples = sample_answers(setup, adapted, loop.engine)
+            if loop.reference and setup.start:
+                run.compared_with, untuned = "before", loop.reference.as_at_the_start()
+            else:
+                untuned = without_adapter(adapted)
+            run.samples = sample_answers(setup, loop.engine, untuned)
             if evaluator:
                 run.evaluation = evaluator(LoadedModel(source, loop.engine.model, adapted))
                 tracker.wandb.log({"step": loop.progress.step} | run.evaluation.figures())

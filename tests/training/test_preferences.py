@@ -166,3 +166,13 @@ def test_eval_ranks_the_answers(config, tmp_path):
     ]
     results = qlora_kit.eval(run, [tiny.write_jsonl(tmp_path / "labels.jsonl", labelled)], dtype="float32").results
     assert results["labels"]["acc"] == pytest.approx((means[::2, None] > means[1::2]).mean())
+
+
+def test_samples_of_a_continued_run_start_from_its_reference(config, family):
+    with_data(config, "dpo", max_steps=3, samples=2, learning_rate=0.02)
+    config["lora"]["init_from"] = family("llama")[1]
+    run = qlora_kit.train(config)
+    unmoved = qlora_kit.train(config, "train.learning_rate=1e-12", restart=True)
+    assert [before for _, before, _ in run.samples] == [tuned for _, _, tuned in unmoved.samples]
+    assert all(before != tuned for _, before, tuned in run.samples)
+    assert "\nbefore: " in str(run)
