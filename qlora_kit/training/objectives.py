@@ -16,7 +16,7 @@ from qlora_kit.training.reference import Reference
 Items = Sequence[Sequence[Example]]  # the examples of each row, the preferred ones first
 
 WITH_REFERENCE = ("dpo", "kto")
-LEARNING_RATES = {"dpo": 1e-4, "kto": 1e-4, "orpo": 2e-4}  # unless the config gives one
+LEARNING_RATES = {"dpo": 1e-4, "kto": 1e-4, "orpo": 5e-4}  # unless the config gives one
 
 
 def groups_for(objective: str, items: Items) -> list[Group]:
