@@ -29,6 +29,7 @@ class Backend(ABC):
     slice_rows: int  # of an MLP that runs in slices
     overhead_rows: int  # what a pass costs however small: decompression and launches
     ample_rows: int  # past which a larger pack gains nothing, unless a long prefix is shared
+    answers_together: int  # in generation, past which a larger batch gains little
     expert_padding: float  # the share of a batch of experts' rows that may be padding, to save starting another
     shapes_in_octave: int  # how many sizes such a batch may have, between one size and its double
     sample_rows_for_a_column: float  # of the widest layer, that calibration can afford
@@ -89,6 +90,13 @@ class Backend(ABC):
     def batched_product(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.bmm(a, b)
 
+    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Of a model's keys and values, so that `float_product` can read them."""
+        return torch.float32
+
+    def float_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return self.batched_product(a, b)
+
     def reading_factors_as(self, dtype: torch.dtype) -> AbstractContextManager[None]:
         """Lets float32 products read their factors in a model's narrower format, as flash attention does."""
         return nullcontext()
@@ -97,7 +105,7 @@ class Backend(ABC):
 class Cpu(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 144, 512, 140, 2048
     expert_padding, shapes_in_octave = 0.2, 4
-    sample_rows_for_a_column = 1
+    answers_together, sample_rows_for_a_column = 96, 1
     head_logits, lean_head_logits, cache_elements = 2**25, 2**22, 2**20
     block_elements, expert_elements = 2**18, 2**20
     least_slack, wanted_slack = 1.16, 1.23  # memory that is handed back must be faulted in again
@@ -162,7 +170,7 @@ class Cpu(Backend):
 class Cuda(Backend):
     tile_rows, slice_rows, overhead_rows, ample_rows = 512, 2048, 1500, 16384
     expert_padding, shapes_in_octave = 0.2, 64
-    sample_rows_for_a_column = 2
+    answers_together, sample_rows_for_a_column = 512, 2
     head_logits, lean_head_logits, cache_elements = 2**27, 2**25, None
     block_elements, expert_elements = 2**21, 2**26
     least_slack = wanted_slack = 1.08
@@ -219,6 +227,12 @@ class Cuda(Backend):
 
     def own_random_state(self) -> AbstractContextManager[None]:
         return torch.random.fork_rng(devices=[self.device])
+
+    def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        return dtype
+
+    def float_product(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.bmm(a, b, torch.float32)
 
 
 @cache

@@ -22,6 +22,7 @@ import transformers
 from peft import PeftModel, get_peft_model_state_dict
 
 import qlora_kit
+from qlora_kit.engine.generation.answers import Answer, Rule
 
 import families
 import tiny
@@ -93,7 +94,24 @@ def compare_with_stock(kind, model, run, tolerance, recomputing=None):
         raise Wrong("the adapter has other layers in stock PEFT")
     for name, gradient in expected.items():
         check(f"the gradient of {name}", (gradients[name] - gradient).norm() / max(gradient.norm(), least), tolerance)
+    if not recomputing:
+        compare_answers(engine, stock)
     return f"{engine.paths}{remark}"
+
+
+def compare_answers(engine, stock, seed=0, count=6):
+    """Greedy ones, written together, against stock's of one prompt at a time. A tenth of all tokens end an answer."""
+    stops = list(range(2, 448, 10))
+    answers = [Answer([5, 6, 7, *e.ids.tolist()], 3 + place) for place, e in enumerate(tiny.forest(int(seed), count))]
+    engine.generate(answers, Rule(stops))
+    for answer in answers:
+        ids = torch.tensor([answer.prompt], device=stock.device)
+        options = {"max_new_tokens": answer.most_tokens, "eos_token_id": stops, "pad_token_id": 2, "do_sample": False}
+        *expected, last = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[
+            0, ids.shape[1] :
+        ].tolist()
+        if (answer.ids, answer.is_cut) != (expected + [last] * (last not in stops), last not in stops):
+            raise Wrong(f"an answer is {answer.ids}, and in stock {[*expected, last]}")
 
 
 @torch.no_grad()

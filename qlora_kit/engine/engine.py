@@ -10,13 +10,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from qlora_kit.backend import is_out_of_memory, release_memory
+from qlora_kit.backend import MiB, is_out_of_memory, release_memory
 from qlora_kit.console import progress, say, size
-from qlora_kit.engine import generation, graphs
+from qlora_kit.engine import graphs
+from qlora_kit.engine.anatomy import anatomy_of
+from qlora_kit.engine.generation import batching, plain
+from qlora_kit.engine.generation.answers import Answer, Rule
+from qlora_kit.engine.generation.dense import decompressed
 from qlora_kit.engine.memory.budget import Budget, TrainingBudget
 from qlora_kit.engine.memory.planner import Planner
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.engine.objective import Objective
+from qlora_kit.engine.packed import PackedPath, rope_limit
 from qlora_kit.engine.paths import Path, Scores
 from qlora_kit.engine.probe import Choice, choose_path
 from qlora_kit.errors import UserError
@@ -29,7 +34,7 @@ T = TypeVar("T")
 # What a pack adds to a total. It is given its examples' places among all, which are none if it only keeps in step.
 Compute = Callable[[Pack, np.ndarray, Recomputation], Tensor]
 
-MOST_PROMPTS = 32  # in a batch
+SHARE_TO_GENERATE = 0.7  # of the memory that is free once the weights are decompressed
 
 
 class Engine:
@@ -40,7 +45,6 @@ class Engine:
 
     @cached_property
     def paths(self) -> Choice:
-        """Chosen at first use, which a chat never makes."""
         choice = choose_path(self.model, self.base, self.tokenizer, self.budget)
         if self.ranks.in_lockstep:  # processes on different paths would gather weights in different orders
             differ = len(set(map(tuple, self.ranks.gather(choice.rejected)))) > 1
@@ -190,25 +194,36 @@ class Engine:
 
     def ready_to_generate(self) -> AbstractContextManager[None]:
         """Around many calls of `generate`, so that what speeds them up is done once."""
-        return generation.decompressed(self.model, self.budget)
+        return decompressed(self.model, self.budget)
 
-    def generate(
-        self, prompts: Sequence[list[int]], lengths: Sequence[int], stop_ids: list[int], **options: Any
-    ) -> list[list[int]]:
-        """Each prompt's answer, of at most its length. Prompts of like length go together."""
-        together, share = 1, False
-        if len(prompts) > 1 and self.paths.fast.can_pad:
-            longest = max(len(prompt) + length for prompt, length in zip(prompts, lengths, strict=True))
-            together = int(np.clip(self.planner.longest // (8 * longest), 1, MOST_PROMPTS))  # a cache for every layer
-            share = self.paths.fast.can_share_prompts
-        order = sorted(range(len(prompts)), key=lambda index: (lengths[index] // 16, len(prompts[index])))
-        batches = [order[start : start + together] for start in range(0, len(order), together)]
-        answers: list[list[int]] = [[] for _ in prompts]
+    @torch.no_grad()
+    def generate(self, answers: Sequence[Answer], rule: Rule) -> None:
+        """Writes each to its end. If memory runs out, those that aren't done go on in smaller batches."""
+        room = self.planner.room
         with self.ready_to_generate():
-            for batch in progress("Generating", "batches", batches) if len(batches) > 1 else batches:
-                left_in_window = self.base.context - max(len(prompts[index]) for index in batch)
-                room = max(1, min(left_in_window, max(lengths[index] for index in batch)))
-                written = generation.generate(self.model, [prompts[i] for i in batch], stop_ids, room, share, **options)
-                for index, ids in zip(batch, written, strict=True):
-                    answers[index] = ids[: lengths[index]]
-        return answers
+            while unfinished := [answer for answer in answers if not answer.is_done]:
+                room = min(room, int(SHARE_TO_GENERATE * self.backend.free_memory()))
+                try:
+                    self._write(unfinished, rule, room)
+                except (RuntimeError, MemoryError) as error:
+                    if not is_out_of_memory(error):
+                        raise
+                    if (room := room // 2) < MiB:
+                        raise UserError("Out of memory on a single answer. Free the device's memory.") from None
+                    say(f"Out of memory while generating. Going on with {size(room)}.")
+
+    def _write(self, answers: list[Answer], rule: Rule, room: int) -> None:
+        path = self.paths.fast
+        covered = [answer for answer in answers if answer.longest <= path.longest]
+        if covered and isinstance(path, PackedPath) and path.can_generate:
+            batching.write(path, covered, rule, room)
+        if others := [answer for answer in answers if not answer.is_done]:
+            tokens = self.planner.capacities[0] * room / self.planner.room / 8  # each layer keeps a cache
+            together = int(np.clip(tokens / max(answer.longest for answer in others), 1, plain.MOST_PROMPTS))
+            can_pad = min(together, len(others)) > 1 and self._ignores_padding
+            plain.write(self.model, others, rule, together if can_pad else 1, rope_limit(self.base.text_config))
+
+    @cached_property
+    def _ignores_padding(self) -> bool:
+        """A model that takes a token's row for its position may show that only far into a text."""
+        return not anatomy_of(self.base).misfit and plain.ignores_padding(self.model, self.base.dtype)

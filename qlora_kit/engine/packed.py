@@ -12,9 +12,10 @@ from qlora_kit.engine.ending import Ending, states_before_head
 from qlora_kit.engine.memory.footprint import Footprint
 from qlora_kit.engine.paths import Arrays, Inputs, Path, Work
 from qlora_kit.engine.shortcuts import Shared
+from qlora_kit.engine.standins import attending
 from qlora_kit.engine.wiring import Wiring
-from qlora_kit.kernels.attention import ForestAttention, fused_kernels
-from qlora_kit.kernels.elementwise import Kernels
+from qlora_kit.kernels.attention import Attention, ForestAttention, fused_kernels
+from qlora_kit.kernels.elementwise import Kernels, shaped
 from qlora_kit.kernels.mixers import Forest
 from qlora_kit.kernels.varlen import run_arrays
 from qlora_kit.packing import Pack
@@ -33,10 +34,8 @@ class PackedPath(Path):
         self.head, self.is_direct = ending.head(model, self.kernels), ending.is_direct
         self.longest = rope_limit(base.text_config)
         self.can_record = can_record(base, anatomy) and ending.is_direct
-        self.pads, self.can_pad = bool(self.wiring.routed), not anatomy.mixers
-        self.can_share_prompts = (
-            self.can_pad and bool(anatomy.heads) and not any(heads.has_window for heads in anatomy.heads)
-        )
+        self.pads = bool(self.wiring.routed)
+        self.can_generate = bool(anatomy.heads) and not anatomy.mixers  # keys and values are all its state
 
     def footprint(self) -> Footprint:
         return Footprint.of_packed_path(self.base, self.anatomy)
@@ -67,13 +66,20 @@ class PackedPath(Path):
             scored,
             self.pads,
         )
-        given = {"input_ids": inputs["tokens"][None], "position_ids": inputs["positions"][None]}
         with self.wiring.installed(shared), self._recomputing(work.recomputation):
-            if self.is_direct:
-                states = decoder_of(self.model)(**given, use_cache=False)[0]
-            else:
-                states = states_before_head(self.model, **given)
-            yield states.squeeze(0)[inputs["rows"]]
+            yield self._states(inputs["tokens"], inputs["positions"], inputs["rows"])
+
+    def _states(self, tokens: Tensor, positions: Tensor, rows: Tensor) -> Tensor:
+        given = {"input_ids": tokens[None], "position_ids": positions[None]}
+        if self.is_direct:
+            return decoder_of(self.model)(**given, use_cache=False)[0].squeeze(0)[rows]
+        return states_before_head(self.model, **given).squeeze(0)[rows]
+
+    def next_logits(self, tokens: np.ndarray, positions: np.ndarray, rows: np.ndarray, attend: Attention) -> Tensor:
+        """For generation. The linear layers stay the model's own, which have faster ways for a few rows."""
+        with attending(self.wiring.configs, attend, self.wiring.windows):
+            states = self._states(*map(self.backend.upload, (tokens, positions, rows)))
+        return shaped(self.head.logits(states), self.head.scale, self.head.cap)
 
 
 def can_record(base: Base, anatomy: Anatomy) -> bool:

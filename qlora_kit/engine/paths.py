@@ -48,8 +48,6 @@ class Path(ABC):
     longest: float = 0  # of the examples that may share a pack
     pads: bool = False  # some modules run on the pack's routes
     can_record: bool = False  # as a CUDA graph
-    can_pad: bool = False  # a batch of prompts, for generation
-    can_share_prompts: bool = False  # with that padding after their common start
 
     def __init__(self, model: nn.Module, base: Base):
         self.model, self.base, self.backend = model, base, base.backend

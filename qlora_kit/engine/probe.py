@@ -117,7 +117,7 @@ class _Probe:
             if not window:
                 raise
             self._check(path)  # it may be that the model has its window only in a mask, which we skip
-            path.longest, path.can_share_prompts = min(path.longest, window), False
+            path.longest = min(path.longest, window)
             return [f"packed past its window of {window:,} tokens: {error}"]
         return []
 

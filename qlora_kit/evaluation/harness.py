@@ -31,7 +31,7 @@ class PackedLM(LM):
 
     def loglikelihood_rolling(self, requests: list[Any]) -> list[float]:
         owners, examples = [], []
-        for index, ids in enumerate(encode(self.model, [request.args[0] for request in requests])):
+        for index, ids in enumerate(encode(self.model.chat, [request.args[0] for request in requests])):
             for window in get_rolling_token_windows(ids, opening_token(self.model), self.window, 1):
                 owners.append(index)
                 context, ending = make_disjoint_window(window)
@@ -50,9 +50,9 @@ class PackedLM(LM):
             groups[tuple(settings["until"]), min(settings["max_gen_toks"], self.window - 1)].append(index)
         for (stops, length), indices in groups.items():
             prompts = [
-                ids[length - self.window :] for ids in encode(self.model, [requests[i].args[0] for i in indices])
+                ids[length - self.window :] for ids in encode(self.model.chat, [requests[i].args[0] for i in indices])
             ]
-            for index, text in zip(indices, answers(self.model, prompts, [length] * len(prompts), stops), strict=True):
+            for index, (text, _) in zip(indices, answers(self.model, prompts, length, stops), strict=True):
                 results[index] = postprocess_generated_text(text, list(stops), None)
         return results
 

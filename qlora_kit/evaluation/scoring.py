@@ -4,15 +4,17 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from qlora_kit.console import progress
+from qlora_kit.data.chat import ChatFormat
+from qlora_kit.engine.generation.answers import Answer, Rule
 from qlora_kit.errors import UserError
 from qlora_kit.models import LoadedModel
 from qlora_kit.packing import Example
 
 
-def encode(model: LoadedModel, texts: list[str]) -> list[list[int]]:
+def encode(chat: ChatFormat, texts: list[str]) -> list[list[int]]:
     """Raw text, with one BOS in front if the tokenizer uses one."""
-    bos = model.chat.bos
-    return [ids if ids[:1] == bos else bos + ids for ids in model.chat.encoder.encode(texts)]
+    return [ids if ids[:1] == chat.bos else chat.bos + ids for ids in chat.encoder.encode(texts)]
 
 
 def opening_token(model: LoadedModel) -> int:
@@ -35,7 +37,7 @@ def loglikelihoods(model: LoadedModel, pairs: Sequence[tuple[str, str]]) -> list
     The split follows lm-evaluation-harness: a context's trailing space belongs to the continuation, whose tokens are
     those of the whole text that lie past the context's length.
     """
-    encoded = iter(encode(model, [text for context, ending in pairs for text in (context.rstrip(), context + ending)]))
+    encoded = iter(encode(model.chat, [text for start, ending in pairs for text in (start.rstrip(), start + ending)]))
     examples = []
     for _, ending in pairs:
         context, whole = next(encoded), next(encoded)
@@ -49,9 +51,18 @@ def loglikelihoods(model: LoadedModel, pairs: Sequence[tuple[str, str]]) -> list
 
 
 def answers(
-    model: LoadedModel, prompts: Sequence[list[int]], lengths: Sequence[int], stops: Sequence[str] = ()
-) -> list[str]:
-    """Greedy answers of at most `lengths` tokens."""
-    options = {"stop_strings": list(stops), "tokenizer": model.chat.tokenizer} if stops else {}
-    generated = model.engine.generate(prompts, lengths, model.chat.stop_ids, **options) if prompts else []
-    return [model.chat.tokenizer.decode(ids) for ids in generated]
+    model: LoadedModel, prompts: Sequence[list[int]], most_tokens: int, stops: Sequence[str] = ()
+) -> list[tuple[str, bool]]:
+    """Greedy answers, each with whether it was cut. One ends early once it holds any of the `stops`."""
+    decode, reach = model.chat.tokenizer.decode, max((len(stop.encode()) for stop in stops), default=0) + 1
+    written = [Answer(prompt, max(1, min(most_tokens, model.base.context - len(prompt)))) for prompt in prompts]
+    with progress("Generating", "answers", total=len(written)) as bar:
+
+        def on_token(answer: Answer) -> None:
+            ending = decode(answer.ids[-reach:]) if stops else ""
+            answer.has_ended |= any(stop in ending for stop in stops if stop)
+            bar.update(int(answer.is_done))
+
+        if written:
+            model.engine.generate(written, Rule(model.chat.stop_ids, on_token=on_token))
+    return [(decode(answer.ids), answer.is_cut) for answer in written]

@@ -20,6 +20,13 @@ class Chunks(int):
     """A window that doesn't slide: a token sees those in its own stretch of so many."""
 
 
+def in_window(queries: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray | bool:
+    """By their positions."""
+    if isinstance(window, Chunks):
+        return queries // window == keys // window
+    return queries - keys < window if window else True
+
+
 @dataclass
 class Tile:
     rows: slice
@@ -71,10 +78,7 @@ class TiledAttention:
             keys, is_seen_by_all = keys[is_near], np.zeros(is_near.sum(), bool)
         masked, queries = keys[is_seen_by_all.sum() :], np.arange(rows.start, rows.stop)[:, None]
         sees = (masked <= queries) & (queries < ends[masked])
-        if isinstance(window, Chunks):
-            sees &= positions[queries] // window == positions[masked] // window
-        elif window:
-            sees &= positions[queries] - positions[masked] < window
+        sees &= in_window(positions[queries], positions[masked], window)
         bias = self.backend.upload(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None])
         is_run = keys[-1] - keys[0] + 1 == len(keys)
         return Tile(rows, slice(int(keys[0]), rows.stop) if is_run else self.backend.upload(keys), bias)

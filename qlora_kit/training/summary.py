@@ -8,6 +8,7 @@ from qlora_kit.adapters.on_experts import is_on_stack
 from qlora_kit.adapters.targets import expert_rank
 from qlora_kit.console import counted, say, size, table
 from qlora_kit.engine.engine import Engine
+from qlora_kit.engine.generation.answers import Answer, Rule
 from qlora_kit.training.objectives import WITH_REFERENCE
 from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.weights.quantized import stored_size
@@ -91,8 +92,9 @@ def sample_answers(
         return []
 
     def answers() -> list[str]:
-        generated = engine.generate(prompts, [length] * len(prompts), setup.chat.stop_ids)
-        return [decode(ids) + ("..." if len(ids) == length else "") for ids in generated]
+        written = [Answer(prompt, length) for prompt in prompts]
+        engine.generate(written, Rule(setup.chat.stop_ids))
+        return [decode(answer.ids) + "..." * answer.is_cut for answer in written]
 
     say("Generating sample answers.")
     with untuned:

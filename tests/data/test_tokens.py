@@ -62,10 +62,10 @@ def test_exactly_one_bos_in_training_evaluation_and_chat(read, config, monkeypat
         [{"messages": TURNS[:2]}, {"text": "a river"}, {"text": "<s>a river"}], template=template, bos=True
     )
     model, prompts = qlora_kit.load(config["model"]), []
-    monkeypatch.setattr(model.engine, "generate", lambda batch, *_, **__: prompts.extend(batch) or [[]])
+    monkeypatch.setattr(model.engine, "generate", lambda answers, rule: prompts.append(answers[0].prompt))
     qlora_kit.chat(model, "q1")
     assert prompts == [examples[0]["input_ids"][: examples[0]["learned"].index(1)]]
-    for ids in [example["input_ids"] for example in examples] + scoring.encode(model, ["a", "<s>a"]):
+    for ids in [example["input_ids"] for example in examples] + scoring.encode(model.chat, ["a", "<s>a"]):
         assert (ids[0], ids.count(0)) == (0, 1)
 
 

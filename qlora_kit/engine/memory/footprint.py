@@ -205,6 +205,10 @@ class Footprint:
         in_attention = rows * self.held_in_attention(recomputation) + self.attention_space(size)
         return max(rows * self._held_throughout(recomputation) + max(in_head, in_layer + self.fixed), int(in_attention))
 
+    def of_generating(self) -> int:
+        """For each row of a pass that keeps nothing, with its logits and their copies. Attention is counted apart."""
+        return self.arguments + self._costliest.peak + 2 * self.logits
+
     def of_graphs(self, sizes: Iterable[Size]) -> int:
         """CUDA graphs keep their memory to themselves, and share it with each other."""
         return max((self.bytes(size, Recomputation()) for size in sizes), default=0)
