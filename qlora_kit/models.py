@@ -5,11 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from peft import PeftModel
 from torch import nn
 
-from qlora_kit.adapters.attaching import load_adapter, read_config, without_adapter
+from qlora_kit.adapters.attaching import WEIGHTS, load_adapter, read_config, without_adapter
 from qlora_kit.backend import Backend
 from qlora_kit.config import Quantization
 from qlora_kit.data.chat import ChatFormat
@@ -18,7 +19,7 @@ from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 from qlora_kit.runs.finding import find_model, run_of
-from qlora_kit.runs.provenance import Provenance
+from qlora_kit.runs.provenance import Provenance, checksum
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.calibrated import codes_of
 from qlora_kit.weights.finding import find_weights
@@ -70,6 +71,21 @@ class ModelSource:
     def system(self) -> str | None:
         """The system prompt that it was trained with."""
         return self.provenance.system if self.provenance else None
+
+    @property
+    def tools(self) -> list[dict[str, Any]] | None:
+        return self.provenance.tools if self.provenance else None
+
+    @property
+    def fingerprint(self) -> str:
+        """Of all that decides its answers, but for rounding."""
+        files = [self.adapter.file(name) for name in (WEIGHTS, "adapter_config.json")] if self.adapter else []
+        settings = self.base.quantization.model_dump(exclude={"compute_dtype"})
+        return repr([self.base.sample, settings, [checksum(file) for file in files if file]])
+
+    def asked_as(self, other: "ModelSource") -> "ModelSource":
+        """With the other's columns, system prompt and tools, unless it has its own."""
+        return self if self.provenance else replace(self, provenance=other.provenance)
 
     def on(self, backend: Backend, dtype: str) -> "ModelSource":
         settings = self.base.quantization.model_copy(update={"compute_dtype": dtype})

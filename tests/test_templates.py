@@ -13,6 +13,9 @@ from qlora_kit.data.marking import mark_conversations
 from qlora_kit.data.rows.columns import Columns
 from qlora_kit.data.rows.shapes import RowReader
 from qlora_kit.data.turns import Turns
+from qlora_kit.evaluation.measures.calls import by_calls
+from qlora_kit.evaluation.measures.texts import without_reasoning
+from qlora_kit.evaluation.questions import questions_in
 from qlora_kit.hub import Repo
 
 import tiny
@@ -119,3 +122,22 @@ def test_gpt_oss_answers_on_its_final_channel_after_a_call_that_had_reasoning(tm
     last = Turns(chat.template, RowReader(Columns()).read(row)).all()[-1]
     analysis = f"<|channel|>analysis<|message|>{thought}<|end|><|start|>assistant" if thought else ""
     assert last.answer == f"{analysis}<|channel|>final<|message|>Rain.<|return|>"
+
+
+@pytest.mark.skipif(not TEMPLATES, reason="needs trl")
+def test_calls_are_read_back_in_each_templates_notation(tmp_path, subtests):
+    def question(chat, *every):
+        calls = [{"name": "forecast", "arguments": arguments} for arguments in every]
+        row = {"messages": [ONE[0], say("assistant", "", tool_calls=calls)], "tools": TOOLS}
+        return questions_in(RowReader(Columns()).read(row), chat, "file", 1, row)[0]
+
+    arguments = {"city": "Oslo, {east}", "days": 2, "units": {"wind": ["knots"]}}
+    answers = [dict(reversed(arguments.items())), arguments | {"days": 3}, arguments | {"units": {"wind": []}}]
+    for path in TEMPLATES:
+        with subtests.test(path.stem):
+            chat = chat_format(path, tmp_path)
+            wanted = question(chat, arguments)
+            reference, *texts = (without_reasoning(question(chat, each).reference) for each in (arguments, *answers))
+            scores = [by_calls(text, reference, wanted.calls) for text in texts]
+            assert scores == [{"acc": acc, "name_acc": True} for acc in (True, False, False)], reference
+            assert by_calls(reference, "No call.", []) == {"no_call_acc": False}

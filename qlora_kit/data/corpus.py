@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
+from typing import Any
 
 import numpy as np
 import xxhash
@@ -84,6 +85,7 @@ def read_sources(
     context: int,
     text_window: int = TEXT_WINDOW,
     is_training: bool = False,
+    tools: list[dict[str, Any]] | None = None,
 ) -> Corpus:
     """`objective` may be auto. The corpus then says which one fits."""
     max_length, truncate = data.max_length or context, data.too_long == "truncate"
@@ -91,7 +93,8 @@ def read_sources(
 
     def stores_of(source: Source, compares: bool) -> list[Store]:
         columns = Columns(source.columns or data.columns, data.ignore)
-        reading = Reading(chat, columns, data.system, learn_all, window, None if truncate else max_length, compares)
+        longest = None if truncate else max_length
+        reading = Reading(chat, columns, data.system, tools, learn_all, window, longest, compares)
         return [Store(part, reading) for part in open_source(source, columns.count_in, is_training)]
 
     if objective in ("auto", "sft"):

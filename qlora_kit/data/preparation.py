@@ -18,6 +18,7 @@ from qlora_kit.data.marking import Marked, mark_conversations, mark_texts
 from qlora_kit.data.reading.sources import Part
 from qlora_kit.data.rows.columns import Columns
 from qlora_kit.data.rows.shapes import RowReader
+from qlora_kit.data.rows.values import as_json
 from qlora_kit.data.sides import sides_of
 from qlora_kit.data.turns import BLOCK, Turn, Turns
 from qlora_kit.errors import UserError
@@ -53,6 +54,7 @@ class Reading:
     chat: ChatFormat
     columns: Columns
     system: str | None
+    tools: list[dict[str, Any]] | None
     learn_all: bool
     text_window: int
     left_out_past: int | None  # tokens of a conversation
@@ -62,14 +64,15 @@ class Reading:
 class Preparation:
     def __init__(self, part: Part, reading: Reading):
         self.part, self.reading = part, reading
-        self.reader = RowReader(reading.columns, reading.system)
+        self.reader = RowReader(reading.columns, reading.system, reading.tools)
         self.needs_repairs, self.rejected = False, 0
         self.systems: set[str] = set()  # the conversations' system prompts, up to two. Empty text stands for none.
+        self.toolsets: set[str] = set()  # likewise, as JSON
 
     def notes(self) -> dict[str, Any]:
         columns = {str(header): is_used for header, is_used in self.reader.is_used.items()}
         found = {"needs_repairs": self.needs_repairs, "rejected": self.rejected, "systems": sorted(self.systems)}
-        return {"columns": columns, **found}
+        return {"columns": columns, "toolsets": sorted(self.toolsets), **found}
 
     def batches(self) -> Iterator[pa.RecordBatch]:
         """The tokenizer lets go of the interpreter, so it works on one batch while the next is rendered."""
@@ -116,6 +119,8 @@ class Preparation:
         self.needs_repairs |= turns.script.is_repaired
         if len(self.systems) < 2:
             self.systems.add("".join(m["content"] for m in conversation.messages[:1] if m["role"] == "system"))
+        if len(self.toolsets) < 2:
+            self.toolsets.add(as_json(conversation.tools))
         if most and len(turns.places) > 2 * BLOCK:  # if its last turn is too long, the others need not be rendered
             last = turns.last()
             if len(chat.encoder.encode([last.context + last.answer])[0]) > most:

@@ -38,6 +38,7 @@ class Store:
         self.needs_repairs: bool = notes["needs_repairs"]
         self.rejected: int = notes["rejected"]
         self.systems: list[str] = notes["systems"]
+        self.toolsets: list[str] = notes["toolsets"]
 
     def column(self, name: str) -> np.ndarray:
         return self.table[name].to_numpy()

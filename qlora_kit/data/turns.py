@@ -59,7 +59,11 @@ class Turns:
         return self._chained([*(self._turn(self.script.messages, place) for place in self.places[:-1]), last])
 
     def last(self) -> Turn:
-        return self._turn(self.script.messages, self.places[-1])
+        return self.alone(self.places[-1])
+
+    def alone(self, place: int) -> Turn:
+        """With the whole of its context."""
+        return self._as_given()[0] if self.is_templated else self._turn(self.script.messages, place)
 
     def _as_given(self) -> list[Turn]:
         """A prompt and a completion that someone has put through the template already."""

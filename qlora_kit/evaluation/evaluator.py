@@ -9,25 +9,28 @@ from qlora_kit import atomic
 from qlora_kit.console import say
 from qlora_kit.data.reading.files import SUFFIXES, suffix, uncompressed
 from qlora_kit.errors import UserError
+from qlora_kit.evaluation.answering import Answers
 from qlora_kit.evaluation.reading import HowToRead
 from qlora_kit.evaluation.results import Evaluation, TaskResult
-from qlora_kit.evaluation.tasks import file_task
+from qlora_kit.evaluation.tasks import HowToScore, file_task
 from qlora_kit.models import LoadedModel, ModelSource
 
 SETS = {"qlora": ["winogrande", "hellaswag", "piqa", "arc_easy", "arc_challenge"]}  # the paper's zero-shot tasks
 
 
 class Evaluator:
-    def __init__(self, tasks: Sequence[str], model: ModelSource, how: HowToRead, shots: int | None = None):
+    def __init__(self, tasks: Sequence[str], model: ModelSource, how: HowToRead, scoring: HowToScore):
         """Tasks are read and checked here, before the model's weights load."""
-        names = [name for task in tasks for name in SETS.get(task, [task])]
+        shots, names = scoring.shots, [name for task in tasks for name in SETS.get(task, [task])]
         if not names or not all(names):
             raise UserError("Name at least one task: a file, or a task of lm-evaluation-harness.")
         paths = [name for name in names if suffix(Path(name)) in SUFFIXES]
-        self.files = {uncompressed(Path(path)).stem: file_task(path, model, shots or 0, how) for path in paths}
+        self.files = {uncompressed(Path(path)).stem: file_task(path, model, how, scoring) for path in paths}
         by_name = [name for name in names if name not in paths]
         if len(self.files.keys() | set(by_name)) < len(names):
             raise UserError("Two tasks have the same name; a file's is its stem.")
+        if scoring.metric and not any(isinstance(task, Answers) for task in self.files.values()):
+            raise UserError("A metric judges the answers to a file of conversations, and none of the tasks is one.")
         self.harness = None
         if by_name:
             if not find_spec("lm_eval"):
@@ -55,6 +58,10 @@ class Evaluator:
             except UserError as error:  # the scores can still be shown
                 say(str(error))
         return evaluation
+
+    def figures(self, model: LoadedModel) -> dict[str, float]:
+        """Of the model as it is, in the midst of training. Nothing is saved."""
+        return Evaluation(self._run(model)).figures()
 
     def _run(self, model: LoadedModel) -> dict[str, TaskResult]:
         return {name: task(model) for name, task in self.files.items()} | (self.harness(model) if self.harness else {})

@@ -33,6 +33,7 @@ class Provenance(BaseModel):
     plain_experts: bool = True  # they were not quantized
     codes: str | None = None  # the fingerprint of its calibrated base
     system: str | None = None
+    tools: list[dict[str, Any]] | None = None  # if every conversation had the same
     has_conversations: bool = True  # or it has learned only plain text
     needs_repairs: bool = True  # of its template
     columns: NamedColumns = {}

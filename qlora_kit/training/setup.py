@@ -1,5 +1,6 @@
 """Everything about a run that is known before weights load. `train`, `plan` and `inspect` all start here."""
 
+import json
 import math
 from collections import Counter
 from pathlib import Path
@@ -114,9 +115,11 @@ class TrainingSetup:
         data, stores = self.config.data, self.train.stores
         systems = {system for store in stores for system in store.systems}
         is_shared = len(systems) == 1 and len(self.train) > 1  # by every conversation
+        toolsets = {tools for store in stores for tools in store.toolsets}
         return Provenance.of(
             self.base,
             system=data.system or (min(systems) if is_shared else None) or None,
+            tools=json.loads(min(toolsets)) if len(toolsets) == 1 and len(self.train) > 1 else None,
             has_conversations=bool(systems or (self.parent and self.parent.has_conversations)),
             needs_repairs=any(store.needs_repairs for store in stores)
             or bool(self.parent and self.parent.needs_repairs),

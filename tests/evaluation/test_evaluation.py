@@ -134,7 +134,7 @@ def test_a_run_is_shown_beside_its_base(config, tmp_path, capsys):
     lines = [json.loads(line) for line in (run.path / "eval/2/task.jsonl").read_text().splitlines()]
     for line, example in zip(lines, examples, strict=True):
         prompt = torch.tensor(example.ids[None, : example.targets[0]]).long()
-        ids = tuned.generate(input_ids=prompt, max_new_tokens=len(example.targets) + 7)[0, prompt.shape[1] :]
+        ids = tuned.generate(input_ids=prompt, max_new_tokens=64)[0, prompt.shape[1] :]
         assert line["answer"] == tokenizer.decode(ids).removesuffix("<|im_end|>")
     gains = [line["acc"] - line["base"]["acc"] for line in lines]
     assert 0.5 < report["results"]["task"]["acc"] < 1

@@ -29,6 +29,13 @@ SHAPES = [
     {"completion": "chosen", "rejected": "rejected"},  # each is a whole conversation
     {"text": "text"},
 ]
+# The same, of rows that a model is to answer.
+PROMPT_SHAPES = [
+    *SHAPES[:3],
+    *({"prompt": prompt} for prompt in ("instruction", "prompt", "question", "query", "input", "text")),
+    {"messages": "chosen"},
+]
+OF_ANSWERS = ("completion", "rejected", "label")  # fields
 # What a conversation may have besides, under the first of these names that is there.
 OPTIONAL = {
     "input": ("input", "context"),
@@ -77,6 +84,11 @@ class Columns:
 
     named: Mapping[Any, Any] = field(default_factory=dict)  # data.columns
     ignore: list[str] = field(default_factory=list)
+    has_answers: bool = True
+
+    def without_answers(self) -> "Columns":
+        named = {name: spec for name, spec in self.named.items() if name not in OF_ANSWERS}
+        return Columns({"prompt" if name == "text" else name: spec for name, spec in named.items()}, self.ignore, False)
 
     @cached_property
     def ignored(self) -> frozenset[str]:
@@ -103,6 +115,10 @@ class Columns:
                 self._layouts.clear()
             self._layouts[key] = self._find_layout(key)
         return self._layouts[key]
+
+    def reads_any(self, headers: Iterable[str]) -> bool:
+        present = tuple(headers)
+        return any(_locate(name, present) for spec in self.named.values() for name in _names(spec, present))
 
     def missing(self, headers: Iterable[str]) -> dict[str, str]:
         """For each field that is named, a column that it needs and that isn't there."""
@@ -139,12 +155,13 @@ class Columns:
     def _defaults(self, free: Mapping[str, str], headers: tuple[str, ...]) -> dict[str, str]:
         """The columns of the fields that the user has not named."""
         main = self.named.keys() & {"messages", "prompt", "completion", "text"}
-        for known in SHAPES:
+        shapes = SHAPES if self.has_answers else PROMPT_SHAPES
+        for known in shapes:
             fields = known.keys() | ({"completion"} if "messages" in known and "messages" in main else set())
             if main <= fields and all(name in self.named or column in free for name, column in known.items()):
                 break
         else:
-            accepted = "; ".join(" + ".join(shape.values()) for shape in SHAPES)
+            accepted = "; ".join(" + ".join(shape.values()) for shape in shapes)
             raise UserError(
                 f"the columns match no known shape. {_found(headers)} Shapes accepted: {accepted}. "
                 "Name other columns with data.columns, such as {prompt: my_question, completion: my_answer}."
@@ -157,6 +174,8 @@ class Columns:
                 "{text: text} to learn the text itself."
             )
         for name, aliases in () if "text" in known else OPTIONAL.items():
+            if name in OF_ANSWERS and not self.has_answers:
+                continue
             present = [column for column in aliases if column in free and column not in defaults.values()]
             if present and name not in self.named and ("prompt" in known or name not in ONLY_WITH_A_PROMPT):
                 defaults.setdefault(name, present[0])

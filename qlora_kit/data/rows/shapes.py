@@ -19,8 +19,9 @@ MOST_COLUMNS_NOTED = 200
 class RowReader:
     """For the rows of one file. It notes which columns they use."""
 
-    def __init__(self, columns: Columns, system: str | None = None):
-        self.columns, self.system = columns, system
+    def __init__(self, columns: Columns, system: str | None = None, tools: list[dict[str, Any]] | None = None):
+        """`system` and `tools` are for the conversations that have none."""
+        self.columns, self.system, self.tools = columns, system, tools
         self.is_used: dict[str, bool] = {}  # by header
 
     def read(self, given: Any) -> Conversation | str:
@@ -28,12 +29,13 @@ class RowReader:
         row = given if is_as_named else vendors.plain_row(given)
         layout = self.columns.layout(row)
         fields = _Row(layout, row, self.columns)
-        record = fields.text() if "text" in layout.shape else fields.conversation(self.system)
+        record = fields.text() if "text" in layout.shape else fields.conversation(self.system, self.tools)
         used = {header for field in fields.read for header in layout.used_by[field]}
         leftovers, own_names = Leftovers(record), vendors.own_names(given, row)
         for header, value in row.items():
             is_used, name = header in used, own_names.get(header, header)
-            if not (is_used or header in layout.displaced or column_name(header) in self.columns.ignored):
+            is_accounted_for = is_used or header in layout.displaced or column_name(header) in self.columns.ignored
+            if self.columns.has_answers and not is_accounted_for:  # a prediction keeps all its row's columns
                 leftovers.check(header, value)
             if is_used or len(self.is_used) < MOST_COLUMNS_NOTED:
                 self.is_used[name] = is_used or self.is_used.get(name, False)
@@ -69,14 +71,15 @@ class _Row:
             raise UserError(f"'{self.layout.shape['text']}' must be text, not {type(text).__name__}.")
         return text
 
-    def conversation(self, default_system: str | None) -> Conversation:
+    def conversation(self, default_system: str | None, default_tools: list[dict[str, Any]] | None) -> Conversation:
         opening, answer, first_learned, rejected = self._messages()
         messages = opening + answer
         learned = [
             index >= first_learned and message["role"] == "assistant" and not message.get("is_refused")
             for index, message in enumerate(messages)
         ]
-        is_pair = "prompt" in self.read and isinstance(self._take("prompt"), str) and len(messages) == 2
+        is_pair = "prompt" in self.read and isinstance(self._take("prompt"), str)
+        is_pair &= len(messages) == 1 + self.columns.has_answers
         system, has_own = self._text("system"), bool(messages) and messages[0]["role"] == "system"
         if system and has_own and system.strip() != messages[0]["content"].strip():
             raise UserError("it has two system prompts: a column, and its first message. Put one in data.ignore.")
@@ -86,7 +89,8 @@ class _Row:
         variables = structured(self._take("variables") or {}, "chat_template_kwargs")
         if not isinstance(variables, dict):
             raise UserError("chat_template_kwargs must be an object.")
-        return Conversation(messages, learned, self._tools(), variables, is_pair, self._is_bad(), rejected, len(answer))
+        tools = self._tools() or default_tools
+        return Conversation(messages, learned, tools, variables, is_pair, self._is_bad(), rejected, len(answer))
 
     def _messages(self) -> tuple[list[Message], list[Message], int, list[Message]]:
         """Those before the last answer, that answer, the index from which answers are learned, and the rejected one."""
