@@ -16,7 +16,8 @@ from qlora_kit.process import working
 if TYPE_CHECKING:
     from qlora_kit.engine.memory.report import MemoryReport
     from qlora_kit.evaluation.comparison import Comparison
-    from qlora_kit.evaluation.results import Evaluation
+    from qlora_kit.evaluation.measures import Metric
+    from qlora_kit.evaluation.results import Evaluation, Evaluations
     from qlora_kit.exporting.exporter import Export
     from qlora_kit.models import LoadedModel, ModelSource
     from qlora_kit.training.inspection import Inspection
@@ -89,11 +90,13 @@ def load(model: Model, *, fp8_kernels: bool = False, **loading: Any) -> LoadedMo
 
 @checked
 def eval(
-    model: Model,
+    model: Model | Sequence[Model],
     tasks: str | Sequence[str | os.PathLike[str]],
     *,
+    metric: Metric = None,
     limit: int | None = None,
     shots: int | None = None,
+    max_new_tokens: int | None = None,
     columns: Mapping[str, Any] | None = None,
     ignore: Sequence[str] = (),
     encoding: str | None = None,
@@ -101,16 +104,70 @@ def eval(
     with_base: bool = True,
     fp8_kernels: bool = False,
     **loading: Any,
-) -> Evaluation:
-    """Score a model on files and on lm-evaluation-harness tasks; and if it has an adapter, its base too."""
-    names = _words(tasks)
+) -> Evaluation | Evaluations:
+    """Score a model on files and on lm-evaluation-harness tasks; and if it has an adapter, its base too.
+
+    Several models are scored against the first, and without their bases.
+    """
+    models: list[Any] = list(model) if isinstance(model, list | tuple) else [model]
     with working():
+        from qlora_kit.backend import release_memory
         from qlora_kit.evaluation.evaluator import Evaluator
         from qlora_kit.evaluation.reading import HowToRead
+        from qlora_kit.evaluation.results import Evaluations
+        from qlora_kit.evaluation.tasks import HowToScore
 
-        source = _find(model, **loading)
-        evaluator = Evaluator(names, source, HowToRead(limit, columns or {}, _words(ignore), system, encoding), shots)
-        return evaluator(_loaded(model, source, fp8_kernels), with_base)
+        how = HowToRead(limit, columns or {}, _words(ignore), system, encoding)
+        sources = [_find(each, **loading) for each in models]
+        first_run = next((source for source in sources if source.provenance), sources[0])
+        evaluators = [  # a model that we have not trained is asked as the first one that we have
+            Evaluator(_words(tasks), source.asked_as(first_run), how, HowToScore(shots, metric, max_new_tokens))
+            for source in sources
+        ]
+        if len(models) == 1:
+            return evaluators[0](_loaded(models[0], sources[0], fp8_kernels), with_base)
+        results = {}
+        for number, (each, source, evaluator) in enumerate(zip(models, sources, evaluators, strict=True), 1):
+            name = os.fspath(each) if isinstance(each, str | os.PathLike) else (source.adapter or source.base.repo).name
+            name = f"{name} ({number})" if name in results else name
+            results[name] = evaluator(_loaded(each, source, fp8_kernels), with_base=False)
+            release_memory()
+        return Evaluations(results)
+
+
+@checked
+def predict(
+    model: Model,
+    data: Any,
+    out: str | os.PathLike[str] | None = None,
+    *,
+    system: str | None = None,
+    max_new_tokens: int = 512,
+    temperature: float = 0,
+    seed: int = 0,
+    limit: int | None = None,
+    columns: Mapping[str, Any] | None = None,
+    encoding: str | None = None,
+    fp8_kernels: bool = False,
+    **loading: Any,
+) -> Any:
+    """Each row with the model's `prediction`. `data` is a file, a list of prompts or of rows, or a DataFrame.
+
+    It returns a list of rows, or a DataFrame for one. With `out` it writes that file instead, or goes on with it.
+    """
+    with working():
+        from qlora_kit.evaluation.predicting import ADDED, Predictor, Writing
+        from qlora_kit.evaluation.reading import HowToRead
+
+        source, how = _find(model, **loading), HowToRead(limit, columns or {}, (), system, encoding)
+        given = os.fspath(data) if isinstance(data, os.PathLike) else data
+        predictor = Predictor(given, source, how, Writing(max_new_tokens, temperature, seed))
+        if out:
+            return predictor.to_file(lambda: _loaded(model, source, fp8_kernels), Path(out).expanduser())
+        rows = predictor.to_list(_loaded(model, source, fp8_kernels))
+        if hasattr(data, "iloc"):
+            return data.iloc[:limit].assign(**{name: [row[name] for row in rows] for name in ADDED})
+        return rows
 
 
 @checked
@@ -144,23 +201,21 @@ def chat(
     prompt: str | list[dict[str, Any]] | None = None,
     *,
     system: str | None = None,
+    tools: str | os.PathLike[str] | list[dict[str, Any]] | None = None,
     max_new_tokens: int = 512,
     temperature: float = 0,
+    seed: int | None = None,
     stream: bool = False,
     fp8_kernels: bool = False,
     **loading: Any,
 ) -> str:
     """The answer to a prompt or to a list of messages. Without either, it converses on standard input."""
     with working():
-        from qlora_kit.evaluation.chatting import Chat
+        from qlora_kit.evaluation.chatting import Chat, read_tools
+        from qlora_kit.evaluation.predicting import Writing
 
-        talk = Chat(
-            load(model, fp8_kernels=fp8_kernels, **loading),
-            system,
-            max_new_tokens,
-            temperature,
-            stream or prompt is None,
-        )
+        schemas, writing = read_tools(tools), Writing(max_new_tokens, temperature, seed)
+        talk = Chat(load(model, fp8_kernels=fp8_kernels, **loading), system, schemas, writing, stream or prompt is None)
         return talk.interactive() if prompt is None else talk.once(prompt)
 
 

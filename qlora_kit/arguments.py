@@ -3,12 +3,13 @@
 import difflib
 import inspect
 import os
+import re
 from collections.abc import Callable, Mapping
 from functools import wraps
 from numbers import Integral, Real
 from typing import Any, ParamSpec, TypeVar, get_args
 
-from qlora_kit.config import Column, ComputeDtype, Config, QuantizationType
+from qlora_kit.config import METRIC, Column, ComputeDtype, Config, QuantizationType
 from qlora_kit.errors import UserError
 
 FORMATS = ("merged", "adapter", "fp8", "int4", "nvfp4", "gguf")
@@ -41,12 +42,22 @@ def _are_words(value: Any) -> bool:
     return _is_path(value) or (isinstance(value, list | tuple) and all(map(_is_path, value)))
 
 
+def _are_models(value: Any) -> bool:
+    models = value if isinstance(value, list | tuple) and value else [value]
+    return all(_is_path(model) or _is_loaded(model) for model in models)
+
+
+def _are_rows(value: Any) -> bool:
+    is_table = hasattr(value, "columns") or hasattr(value, "column_names")
+    return _is_path(value) or is_table or isinstance(value, list | tuple)
+
+
 _PATH: Rule = "a path", _is_path
 _TEXT: Rule = "text", lambda value: isinstance(value, str)
 _FLAG: Rule = "True or False", lambda value: value in (True, False)
 _MODEL: Rule = "a run, a folder, a hub id or a loaded model", lambda value: _is_path(value) or _is_loaded(value)
-RULES: dict[str, Rule] = {
-    **dict.fromkeys(("folder", "data", "destination"), _PATH),
+RULES: dict[str, Rule] = {  # by name; or for a verb that takes more than the others, by both
+    **dict.fromkeys(("folder", "data", "destination", "out"), _PATH),
     **dict.fromkeys(("model", "first", "second", "run", "base"), _MODEL),
     **dict.fromkeys(("encoding", "system", "gguf_type"), _TEXT),
     **dict.fromkeys(("restart", "fp8_kernels", "with_base", "stream", "check", "trust_remote_code"), _FLAG),
@@ -59,7 +70,14 @@ RULES: dict[str, Rule] = {
         lambda value: isinstance(value, Mapping) and value.keys() <= set(get_args(Column)),
     ),
     "prompt": ("text, or a list of messages", lambda value: isinstance(value, str | list)),
-    "shots": _at_least(0),
+    "tools": ("a list of function schemas, or a JSON file", lambda value: _is_path(value) or isinstance(value, list)),
+    "metric": (
+        "exact, json, number, tool, FILE.py:FUNCTION or a function",
+        lambda value: callable(value) or (isinstance(value, str) and bool(re.fullmatch(METRIC, value))),
+    ),
+    **dict.fromkeys(("shots", "seed"), _at_least(0)),
+    "eval model": ("a model, or a list of them", _are_models),
+    "predict data": ("a path, a list or a DataFrame", _are_rows),
     "temperature": _at_least(0, Real),
     "device": _one_of(("cpu", "cuda")),
     "format": _one_of(FORMATS),
@@ -88,7 +106,7 @@ def checked(verb: Callable[P, T]) -> Callable[P, T]:
             raise UserError(f"{verb.__name__}: {error}.") from None
         loading = given.pop("loading", {})
         for name, value in (given | loading).items():
-            expected, is_right = RULES[name]
+            expected, is_right = RULES.get(f"{verb.__name__} {name}", RULES[name])
             if not (is_right(value) or (value is None and defaults[name] is None)):
                 raise UserError(f"{name} must be {expected}; got {value!r:.80}.")
         return verb(*arguments, **options)

@@ -67,7 +67,7 @@ def _columns(text: str) -> dict[str, str]:
 def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     parser = argparse.ArgumentParser("qlora-kit", description="Fast QLoRA fine-tuning.")
     verbs = parser.add_subparsers(required=True, metavar="COMMAND")
-    init, train, inspect, plan, eval_, compare, chat, export = (
+    init, train, inspect, plan, eval_, predict, compare, chat, export = (
         verbs.add_parser(name, help=text, description=text, argument_default=argparse.SUPPRESS)
         for name, text in {
             "init": "write a starter config and its sample data",
@@ -75,6 +75,7 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
             "inspect": "show what will be learned; loads no weights",
             "plan": "show whether a job fits in memory; loads no weights",
             "eval": "score a model, and its base beside it",
+            "predict": "write a model's answer to each row of a file",
             "compare": "measure how far one model's predictions are from another's",
             "chat": "talk to a model",
             "export": "write a run as one standalone model, or as an adapter to publish",
@@ -88,7 +89,9 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     plan.add_argument("--device", choices=["cpu", "cuda"], help="plan for this one, even if it isn't here")
     plan.add_argument("--processes", type=int, metavar="N", help="the number of GPUs")
 
-    eval_.add_argument("model", help=MODEL)
+    eval_.add_argument("model", nargs="+", help=f"{MODEL}; or several, to compare with the first")
+    eval_.add_argument("--metric", help="exact, json, number, tool or FILE.py:FUNCTION; default: what fits the answers")
+    eval_.add_argument("--max-new-tokens", type=int, metavar="N", help="default: twice the longest answer, or 64")
     eval_.add_argument(
         "--tasks", required=True, help="files and harness tasks, with commas; `qlora` is the paper's five"
     )
@@ -96,13 +99,17 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
         "--shots", type=int, metavar="N", help="solved examples before each question; default: the task's own"
     )
     eval_.add_argument("--no-base", dest="with_base", action="store_false", help="score only the tuned model")
+    predict.add_argument("model", help=MODEL)
+    predict.add_argument(
+        "--data", required=True, help="a file in any shape that training takes, with or without answers"
+    )
+    predict.add_argument("--out", required=True, help="a .jsonl or .csv file; run the command again to resume")
     compare.add_argument("first", help=MODEL)
     compare.add_argument("second", help="another; --quantization applies to this one")
     compare.add_argument("--data", required=True, help="a file in any shape that training takes")
     chat.add_argument("model", help=MODEL)
     chat.add_argument("--prompt", help="answer this and exit")
-    chat.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
-    chat.add_argument("--temperature", type=float, help="default: 0, which is greedy")
+    chat.add_argument("--tools", metavar="FILE", help="a JSON list of function schemas; default: those of training")
     chat.set_defaults(stream=True)
     export.add_argument("run", help="a run, a checkpoint or an adapter")
     export.add_argument("destination", help="a new folder; for GGUF, also a file name that ends in .gguf")
@@ -112,19 +119,24 @@ def _parser() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     export.add_argument("--data", help="to calibrate an export below 8 bits; default: the run's training data")
     export.add_argument("--no-check", dest="check", action="store_false", help="don't read the export back")
 
-    for sub in (eval_, compare):
+    for sub in (predict, chat):
+        sub.add_argument("--max-new-tokens", type=int, metavar="N", help="default: 512")
+        sub.add_argument("--temperature", type=float, help="default: 0, which is greedy")
+        sub.add_argument("--seed", type=int, help="of the samples, at a temperature above 0")
+    for sub in (eval_, predict, compare):
         sub.add_argument("--limit", type=int, metavar="N", help="use only the first N examples")
     for sub in (eval_, compare, export):
-        sub.add_argument("--columns", type=_columns, help="as data.columns: prompt=text,completion=category")
         sub.add_argument("--ignore", metavar="A,B", help="as data.ignore: columns to leave out")
+    for sub in (eval_, predict, compare, export):
+        sub.add_argument("--columns", type=_columns, help="as data.columns: prompt=text,completion=category")
         sub.add_argument("--encoding", help="of the file, such as cp1252; default: UTF-8")
-    for sub in (eval_, compare, chat):
+    for sub in (eval_, predict, compare, chat):
         sub.add_argument("--system", help="default: the system prompt used in training")
         sub.add_argument("--quantization", choices=get_args(QuantizationType), help="default: as trained or stored")
         sub.add_argument("--dtype", choices=get_args(ComputeDtype), help="to compute in")
-    for sub in (eval_, chat):
+    for sub in (eval_, predict, chat):
         sub.add_argument("--fp8-kernels", action="store_true", help="use transformers' optimized FP8 inference")
-    for sub in (eval_, compare, chat, export):
+    for sub in (eval_, predict, compare, chat, export):
         sub.add_argument("--base", metavar="PATH", help="where an adapter's base model is now")
         sub.add_argument("--trust-remote-code", action="store_true", help="let the model's repository run its code")
     for sub in (inspect, plan, eval_, compare):

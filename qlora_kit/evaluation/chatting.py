@@ -1,23 +1,46 @@
-"""`qlora-kit chat`: answers with the template and system prompt used in training."""
+"""`qlora-kit chat`: answers with the template, system prompt and tools used in training."""
 
+import json
+import secrets
+import select
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import TextStreamer
 
 from qlora_kit.console import printable, say
 from qlora_kit.data.conversation import Message
 from qlora_kit.data.rows.columns import Columns
 from qlora_kit.data.rows.shapes import RowReader
+from qlora_kit.engine.generation.answers import Answer, Rule
 from qlora_kit.errors import UserError
+from qlora_kit.evaluation.measures.calls import calls_in
+from qlora_kit.evaluation.measures.texts import without_reasoning
+from qlora_kit.evaluation.predicting import Writing
 from qlora_kit.models import LoadedModel
+
+PASTE_GAP = 0.05  # seconds. Lines that come closer together than this were not typed.
+
+
+def read_tools(tools: Any) -> Any:
+    """A list of schemas, or a JSON file of one."""
+    if tools is None or isinstance(tools, list):
+        return tools
+    try:
+        return json.loads(Path(tools).expanduser().read_bytes())
+    except (OSError, ValueError) as error:
+        raise UserError(f"Can't read the tools in {tools}: {getattr(error, 'strerror', error)}.") from None
 
 
 class Chat:
-    def __init__(self, model: LoadedModel, system: str | None, max_new_tokens: int, temperature: float, stream: bool):
+    def __init__(self, model: LoadedModel, system: str | None, tools: Any, writing: Writing, stream: bool):
         self.model, self.system = model, model.source.system if system is None else system
-        self.max_new_tokens, self.temperature, self.stream = max_new_tokens, temperature, stream
+        self.tools = model.source.tools if tools is None else tools
+        self.writing, self.stream = writing, stream
 
     def once(self, prompt: str | list[Message]) -> str:
         return self._answer([{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt)
@@ -25,50 +48,78 @@ class Chat:
     def interactive(self) -> str:
         """Returns the last answer."""
         messages: list[Message] = []
+        answer = ""
         if sys.stdin.isatty():
             say("Type a message. /clear starts afresh, and Ctrl-D ends.")
         with self.model.engine.ready_to_generate():
-            for line in _typed_lines():
-                if line == "/clear":
+            for text in _typed_messages():
+                if text == "/clear":
                     messages.clear()
-                elif line:
-                    messages.append({"role": "user", "content": line})
-                    messages.append({"role": "assistant", "content": self._answer(messages)})
-        return messages[-1]["content"] if messages else ""
+                elif text:
+                    messages.append({"role": "tool" if _unanswered(messages) else "user", "content": text})
+                    if not _unanswered(messages):
+                        answer = self._answer(messages)
+                        messages.append(self._as_message(answer))
+                if names := _unanswered(messages):
+                    say(f"Type the result of {names[0]}.")
+        return answer
+
+    def _as_message(self, answer: str) -> Message:
+        if self.tools and (calls := calls_in(without_reasoning(answer))):
+            return {"role": "assistant", "tool_calls": [{"name": name, "arguments": given} for name, given in calls]}
+        return {"role": "assistant", "content": answer}
 
     def _answer(self, messages: list[Message]) -> str:
         chat, window = self.model.chat, self.model.base.context
-        prompt = chat.prompt(RowReader(Columns(), self.system).read({"messages": messages}))  # type: ignore[arg-type]
-        room = min(self.max_new_tokens, window - len(prompt))
+        prompt = chat.prompt(RowReader(Columns(), self.system).read({"messages": messages, "tools": self.tools}))  # type: ignore[arg-type]
+        room = min(self.writing.max_new_tokens, window - len(prompt))
         if room < 1:
             raise UserError(f"The conversation has {len(prompt):,} tokens, and the model's window holds {window:,}.")
-        streamer = _Streamer(chat.tokenizer, chat.stop_ids) if self.stream else None
-        (ids,) = self.model.engine.generate(
-            [prompt], [room], chat.stop_ids, temperature=self.temperature, streamer=streamer
-        )
-        if len(ids) == room:
+        seed = secrets.randbits(32) if self.writing.seed is None else self.writing.seed
+        answer, rule = Answer(prompt, room, seed), Rule(chat.stop_ids, self.writing.temperature)
+        if self.stream:
+            rule.on_token = _Streamer(chat.tokenizer).show
+        self.model.engine.generate([answer], rule)
+        if answer.is_cut:
             say(f"[cut off at {room:,} tokens]")
-        return chat.tokenizer.decode(ids)
+        return chat.tokenizer.decode(answer.ids)
 
 
-def _typed_lines() -> Iterator[str]:
-    while True:
-        try:
-            yield input("> " if sys.stdin.isatty() else "").strip()
-        except EOFError:
-            return
+def _unanswered(messages: list[Message]) -> list[str]:
+    """The names of the calls that still wait for a result."""
+    names: list[str] = []
+    for message in messages:
+        names = names[1:] if message["role"] == "tool" else [call["name"] for call in message.get("tool_calls", ())]
+    return names
+
+
+def _typed_messages() -> Iterator[str]:
+    """In a terminal, pasted lines are one message. From a pipe, each line is one."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        import readline
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
+    with suppress(EOFError):
+        while True:
+            lines = [input("> " if is_terminal else "")]
+            try:
+                while is_terminal and select.select([sys.stdin], [], [], PASTE_GAP)[0]:
+                    lines.append(input())
+            except EOFError:
+                yield "\n".join(lines).strip()
+                return
+            yield "\n".join(lines).strip()
 
 
 class _Streamer(TextStreamer):
-    """Shows every token but the one that ends the answer: reasoning and tool markup can be special tokens too."""
+    """Shows special tokens too: reasoning and tool markup can be such."""
 
-    def __init__(self, tokenizer: Any, stop_ids: list[int]):
-        super().__init__(tokenizer, skip_prompt=True)
-        self.stop_ids = stop_ids
-
-    def put(self, value: Any) -> None:
-        if self.next_tokens_are_prompt or value.item() not in self.stop_ids:
-            super().put(value)
+    def show(self, answer: Answer) -> None:
+        if not answer.has_ended:
+            self.put(np.array(answer.ids[-1:]))
+        if answer.is_done:
+            self.end()
 
     def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
         super().on_finalized_text(printable(text), stream_end)
