@@ -65,6 +65,9 @@ QuantizationType = Literal["auto", "nf4", "fp4", "dequantize", "none"]
 ComputeDtype = Literal["auto", "bfloat16", "float16", "float32"]
 
 
+METRIC = r"exact|json|number|tool|.+\.py:\w+"
+
+
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
@@ -161,12 +164,19 @@ class Train(Section):
     shuffle: bool = True
     seed: Annotated[Whole, Field(ge=0, lt=2**63)] = 0
     eval_every: Steps | None = None
+    eval_tasks: bool = False
     patience: Steps | None = None
+    best_by: str | None = None
     save_every: Steps | None = None
     keep_checkpoints: Steps | None = 2  # so that a damaged one has another behind it
     memory_limit: ByteSize | None = None
     shard_base: bool = False
     samples: Annotated[Whole, Field(ge=0, le=1000)] = 3
+
+    @property
+    def runs_tasks(self) -> bool:
+        """At each validation."""
+        return self.eval_tasks or bool(self.best_by)
 
     @field_validator("memory_limit")
     @classmethod
@@ -192,6 +202,7 @@ class Config(Section):
     data: Data
     train: Train = Train()
     tasks: Words = []
+    metric: Annotated[str, Field(pattern=f"^({METRIC})$")] | None = None
     wandb: Wandb = Wandb()
 
     @field_validator("model", "output_dir", mode="before")
@@ -219,8 +230,12 @@ def load_config(source: ConfigLike, overrides: Iterable[str] = ()) -> Config:
         config = Config.model_validate(values, context={"from_file": isinstance(source, str | Path)})
     except ValidationError as error:
         raise UserError("\n".join(dict.fromkeys(_explain(error)))) from None
-    if config.train.patience and config.data.eval is None:
-        raise UserError("train.patience stops on the validation loss, so it needs data.eval.")
+    if config.train.patience and config.data.eval is None and not config.train.best_by:
+        raise UserError("train.patience stops on the validation loss, so it needs data.eval; or else train.best_by.")
+    if config.train.best_by and not config.train.patience:
+        raise UserError("train.best_by names the figure that stops a run early, so it needs train.patience.")
+    if (config.train.runs_tasks or config.metric) and not config.tasks:
+        raise UserError("train.eval_tasks, train.best_by and metric are about the config's `tasks`, and it has none.")
     return config
 
 

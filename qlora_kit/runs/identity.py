@@ -17,11 +17,11 @@ from qlora_kit.runs.provenance import check_format
 FREE = (
     *("model", "revision", "output_dir", "trust_remote_code", "tasks", "wandb.", "data.train", "data.eval"),
     *("train.memory_limit", "train.shard_base", "train.save_every", "train.samples", "train.epochs", "train.max_steps"),
-    *("train.keep_checkpoints", "data.ignore"),
+    *("train.keep_checkpoints", "train.eval_tasks", "data.ignore"),
 )
 
 # What held for runs that were stored without them.
-BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest", "train.objective": "sft"}
+BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest", "train.objective": "sft", "train.best_by": None}
 
 Ending = Literal[False, "done", "early"]
 
@@ -82,7 +82,8 @@ class Identity:
         sections = {name: keys for name, keys in self.config.model_dump(mode="json").items() if isinstance(keys, dict)}
         flat = {f"{name}.{key}": value for name, keys in sections.items() for key, value in keys.items()}
         free = FREE if self.config.train.patience else (*FREE, "train.eval_every")
-        return {key: value for key, value in flat.items() if not key.startswith(free)}
+        watched = {"tasks": self.config.tasks, "metric": self.config.metric} if self.config.train.best_by else {}
+        return {key: value for key, value in flat.items() if not key.startswith(free)} | watched
 
     def differences(self, info: Info) -> list[str]:
         old, new = BEFORE_THEIR_KEYS | info.settings, self.settings

@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import signal
 import threading
 import time
@@ -27,6 +28,7 @@ from qlora_kit.training.tracking import validation_line
 SAVE_SECONDS = 600
 VALIDATED_TOGETHER = 512  # items
 MAX_BAD_STEPS = 5  # in a row
+LOWER_IS_BETTER = "loss|perplexity|bits_per_byte|error|distance"
 FLOAT16_SCALE, GROW_SCALE_AFTER = 2.0**16, 1000
 
 Figures = dict[str, float]
@@ -39,7 +41,10 @@ class Loop:
         self.objective = self._objective()
         self.scales_loss = setup.base.dtype == torch.float16
         self.progress = Progress(loss_scale=FLOAT16_SCALE if self.scales_loss else 1)
-        self.best: Tensor | None = None  # the weights at the lowest validation loss, if stopping early
+        self.best: Tensor | None = None  # the weights at the best validation, if stopping early
+        self.score_tasks: Callable[[], Figures] | None = None  # if they are part of a validation
+        metric = (self.settings.best_by or "loss").rpartition("/")[2]
+        self.sign = 1 if re.search(LOWER_IS_BETTER, metric) else -1  # that makes the watched figure a loss
 
     def _objective(self) -> Objective:
         name, beta = self.settings.objective, self.settings.beta
@@ -70,7 +75,7 @@ class Loop:
                 tokens = sum(len(example.ids) for example in examples_in(groups))
                 figures = {"step": step, **measured, "learning_rate": rate, "grad_norm": norm, "tokens": tokens}
                 is_last_of_period = step % (settings.eval_every or self.setup.batches.per_epoch) == 0
-                if self.setup.validation and (is_last_of_period or step == steps):
+                if self._validates and (is_last_of_period or step == steps):
                     figures |= self._validate(step)
                 progress.step, progress.elapsed = step, time.monotonic() - started
                 log(figures | (before if step == 1 else {}) | {"elapsed": progress.elapsed})
@@ -112,16 +117,21 @@ class Loop:
             progress.loss_scale, progress.steps_at_scale = progress.loss_scale * 2, 0
         return measured, norm
 
+    @property
+    def _validates(self) -> bool:
+        return bool(self.setup.validation or self.score_tasks)
+
     def _validate_start(self) -> Figures:
         """An adapter that training starts from may stay the best. A new one has learned nothing, so it can't."""
-        if self.progress.step or not self.setup.validation:
+        if self.progress.step or not self._validates:
             return {}
-        figures = self._validate(0) if self.setup.start else self._on_validation_data()
+        figures = self._validate(0, may_be_best=bool(self.setup.start))
         say(f"step 0/{self.setup.steps}: {validation_line(figures)}")
         return {f"{name}_before": value for name, value in figures.items()}
 
     def _on_validation_data(self) -> Figures:
-        assert self.setup.validation
+        if not self.setup.validation:
+            return {}
         totals, count = torch.zeros(len(self.objective.figures), dtype=torch.float64), 0.0
         for items in self.setup.validation.chunks(VALIDATED_TOGETHER):
             groups = groups_for(self.settings.objective, items)
@@ -131,12 +141,19 @@ class Loop:
             f"eval_{name}": mean for name, mean in zip(self.objective.figures, (totals / count).tolist(), strict=True)
         }
 
-    def _validate(self, step: int) -> Figures:
+    def _validate(self, step: int, may_be_best: bool = True) -> Figures:
         figures, progress = self._on_validation_data(), self.progress
-        progress.validations_since_best += 1
-        if (loss := figures["eval_loss"]) < (math.inf if progress.best_loss is None else progress.best_loss):
-            progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0
-            self.best = self.optimizer.weights.detach().to("cpu", copy=True) if self.settings.patience else None
+        figures |= self.score_tasks() if self.score_tasks else {}
+        watched = f"eval/{self.settings.best_by}" if self.settings.best_by else "eval_loss"
+        if watched not in figures and self.settings.best_by and not step:
+            names = [name.removeprefix("eval/") for name in figures if "/" in name and not name.endswith("_stderr")]
+            raise UserError(f"train.best_by is '{self.settings.best_by}', and the tasks give: {', '.join(names)}.")
+        if may_be_best:
+            progress.validations_since_best += 1
+            loss = self.sign * figures.get(watched, math.nan)
+            if loss < (math.inf if progress.best_loss is None else progress.best_loss):
+                progress.best_loss, progress.best_step, progress.validations_since_best = loss, step, 0
+                self.best = self.optimizer.weights.detach().to("cpu", copy=True) if self.settings.patience else None
         return figures
 
     def state(self) -> dict[str, Tensor]:

@@ -20,13 +20,20 @@ from qlora_kit.console import say, size
 from qlora_kit.runs import metrics
 
 LINE_EVERY = 10  # seconds, without a terminal
+WIDE_RANGE = 20  # of the largest loss to the smallest, past which a linear scale would flatten the end of the curve
 
 
 def validation_line(figures: dict[str, Any]) -> str:
-    line = f"validation loss {figures['eval_loss']:.4f}"
-    if "eval_accuracy" in figures:
-        line += f", margin {figures['eval_margin']:.3f}, accuracy {figures['eval_accuracy']:.1%}"
-    return line
+    """Empty if the step had no validation."""
+    parts = []
+    if figures.get("eval_loss") is not None:
+        parts.append(f"validation loss {figures['eval_loss']:.4f}")
+        if "eval_accuracy" in figures:
+            parts.append(f"margin {figures['eval_margin']:.3f}, accuracy {figures['eval_accuracy']:.1%}")
+    for name, value in figures.items():
+        if name.startswith("eval/") and not name.endswith(("_stderr", "/perplexity")) and value is not None:
+            parts.append(f"{name.removeprefix('eval/')} {value:.4f}")
+    return ", ".join(parts)
 
 
 class Tracker:
@@ -59,8 +66,8 @@ class Tracker:
         if self.bar.disable and (now - self.printed > LINE_EVERY or step == self.steps):
             self.printed = now
             say(f"step {step}/{self.steps}: {status}")
-        if figures.get("eval_loss") is not None:
-            say(f"step {step}/{self.steps}: {validation_line(figures)}")
+        if line := validation_line(figures):
+            say(f"step {step}/{self.steps}: {line}")
 
     def flush(self) -> None:
         """Before a checkpoint, which must never be ahead of the metrics."""
@@ -79,7 +86,11 @@ class Tracker:
             if points := [(row["step"], row[key]) for row in rows if row.get(key) is not None]:
                 axes.plot(*zip(*points, strict=True), style if len(points) > 1 else "o", label=label, linewidth=1.2)
                 axes.legend(frameon=False)
-        axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
+        losses = [loss for line in axes.lines for loss in line.get_ydata() if loss > 0]
+        if losses and max(losses) > WIDE_RANGE * min(losses):
+            axes.set(xlabel="step", ylabel="loss, on a log scale", yscale="log")
+        else:
+            axes.set(xlabel="step", ylabel="loss", ylim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
         axes.spines[["top", "right"]].set_visible(False)
         with atomic.staged(self.path.with_name("loss.png")) as stage:

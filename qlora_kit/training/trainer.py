@@ -17,6 +17,7 @@ from qlora_kit.engine.memory.report import expected_planner
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.evaluator import Evaluator
 from qlora_kit.evaluation.reading import HowToRead
+from qlora_kit.evaluation.tasks import HowToScore
 from qlora_kit.models import LoadedModel, ModelSource
 from qlora_kit.ranks import Ranks, own_backend
 from qlora_kit.runs.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
@@ -55,9 +56,13 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
                 "`tasks` run in one process, which a sharded base doesn't allow. Use `qlora-kit eval` after."
             )
         source = ModelSource(setup.base, setup.chat, None, setup.provenance(), directory.path)
-        evaluator = Evaluator(config.tasks, source, HowToRead()) if config.tasks else None
+        evaluator = (
+            Evaluator(config.tasks, source, HowToRead(), HowToScore(metric=config.metric)) if config.tasks else None
+        )
 
         adapted, loop = _load(setup, ranks, lender, stack, directory)
+        if evaluator and config.train.runs_tasks:
+            loop.score_tasks = partial(_score_tasks, evaluator, LoadedModel(source, loop.engine.model, adapted), loop)
         _resume(loop, directory)
         if ranks.is_main:
             info = directory.begin(setup.identity(), setup.left_out, setup.base.calibrated)
@@ -121,6 +126,12 @@ def _load(
     return adapted, loop
 
 
+def _score_tasks(evaluator: Evaluator, model: LoadedModel, loop: Loop) -> dict[str, float]:
+    """By the run's own engine, which keeps to its memory limit."""
+    model.engine, ranks = loop.engine, loop.engine.ranks
+    return ranks.from_main(evaluator.figures(model) if ranks.is_main else {})
+
+
 def _resume(loop: Loop, directory: RunDirectory) -> None:
     ranks, planner = loop.engine.ranks, loop.engine.planner
     is_reader = ranks.is_main and directory.info
@@ -146,7 +157,8 @@ def _save_adapter(loop: Loop, directory: RunDirectory, adapted: PeftModel) -> Pr
     if loop.best is not None:
         step = loop.progress.best_step
         loop.optimizer.weights.data.copy_(loop.best)
-        say(f"Keeping the adapter of step {step:,}, with the lowest validation loss: {loop.progress.best_loss:.4f}.")
+        what = f"best {loop.settings.best_by}" if loop.settings.best_by else "lowest validation loss"
+        say(f"Keeping the adapter of step {step:,}, with the {what}: {loop.sign * (loop.progress.best_loss or 0):.4f}.")
     provenance = loop.setup.provenance(step)
     with atomic.staged(directory.adapter) as stage:
         _write_adapter(adapted, loop.setup, provenance, stage)
