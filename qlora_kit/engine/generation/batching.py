@@ -17,6 +17,7 @@ from qlora_kit.kernels.cache import Cache, CachedAttention
 
 WORTH_A_STEM = 4096  # tokens that a group of prompts must save by a common start, to get batches of its own
 SHORT = 256  # tokens, below which differences in length don't part a batch
+REFILL_AT = 0.8  # of the slots in use. A pass for fewer new prompts would not pay.
 SCORE_BYTES = 16  # a float32 score of attention, with its copies
 
 
@@ -81,13 +82,15 @@ class _Batcher:
     def run(self, rule: Rule, stem: Cache | None) -> None:
         cache = Cache(self.backend, self.slots, self.own_tokens, stem)
         while self.waiting or self.active:
-            if self.waiting and len(self.active) <= 0.8 * self.slots:  # a pass for fewer prompts would not pay
-                first = len(self.active)
-                logits = self._admit(cache)
-            else:
-                first, logits = 0, self._pass(cache, 0, [answer.ids[-1:] for answer in self.active])
-            rule.extend(self.active[first:], logits)
-            self._retire(cache)
+            if len(self.active) <= REFILL_AT * self.slots:
+                while self.waiting and len(self.active) < self.slots:
+                    first = len(self.active)
+                    logits = self._admit(cache)
+                    rule.extend(self.active[first:], logits)
+                    self._retire(cache)
+            if self.active:
+                rule.extend(self.active, self._pass(cache, 0, [answer.ids[-1:] for answer in self.active]))
+                self._retire(cache)
 
     def _admit(self, cache: Cache) -> Tensor:
         """As many prompts as one pass holds, or one long prompt in several passes."""
