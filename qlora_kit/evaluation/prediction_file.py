@@ -4,6 +4,7 @@ A hidden note beside it says which job it is of, and how much of it is surely wh
 """
 
 import csv
+import fcntl
 import io
 import json
 import os
@@ -15,7 +16,6 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock, Timeout
 
 from qlora_kit import atomic
 from qlora_kit.console import counted
@@ -54,15 +54,15 @@ class PredictionFile:
     def __enter__(self) -> "PredictionFile":
         with atomic.writing(self.path), ExitStack() as stack:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.file = stack.enter_context(self.path.open("ab", buffering=0))
             try:
-                stack.enter_context(FileLock(self.note.with_suffix(".lock"), timeout=0))
-            except Timeout:
+                fcntl.flock(self.file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
                 raise UserError(f"Another process is writing {self.path}.") from None
-            if self.path.exists() and self.path.stat().st_size:
+            if self.path.stat().st_size:
                 self._take_up()
             else:
                 self._write_note()
-            self.file = stack.enter_context(self.path.open("ab", buffering=0))
             if not self.is_finished:
                 self.file.truncate(self.size)  # what is past the note may end in half a row
             self.held = stack.pop_all()

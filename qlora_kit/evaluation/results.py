@@ -62,6 +62,11 @@ class TaskResult:
                 figures[name] = measure if math.isfinite(measure) else None
         return figures
 
+    def count(self, name: str) -> str:
+        """Of the examples that a figure is over, for a table."""
+        measure = self.measures.get(name)
+        return str(len(measure.values if isinstance(measure, Measure) else self.examples) or "")
+
     def __sub__(self, other: "TaskResult") -> "TaskResult":
         """Paired, where both have values for the same examples."""
         are_same_rows = [e.get("row") for e in self.examples] == [e.get("row") for e in other.examples]
@@ -130,7 +135,7 @@ class Evaluation:
                     _cell(column.measures.get(name, math.nan), sign)
                     for column, sign in zip(columns, ("", "", "+"), strict=False)
                 ]
-                rows.append([task, f"{len(tuned.examples) or ''}", name, *cells])
+                rows.append([task, tuned.count(name), name, *cells])
         step = self.settings.get("step")
         scores = table(rows) + ("" if step is None else f"\nThe tuned model is that of step {step:,}.")
         return "\n\n".join([scores, *(block for task, result in self.tuned.items() for block in result.remarks(task))])
@@ -162,7 +167,7 @@ class Evaluations:
                     result = evaluation.tuned[task]
                     value, gain = (r.measures.get(metric, math.nan) for r in (result, result - reference))
                     cells = [_cell(value, ""), "" if evaluation is first else _cell(gain, "+")]
-                    rows.append([task, f"{len(result.examples) or ''}", metric, name, *cells])
+                    rows.append([task, result.count(metric), metric, name, *cells])
         notes = [f"{task}: answers are judged by {r.judged_by}." for task, r in first.tuned.items() if r.metric]
         return "\n".join([table(rows), *notes])
 

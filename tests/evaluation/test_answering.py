@@ -6,13 +6,17 @@ import os
 import pty
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 
 import qlora_kit
 from qlora_kit import UserError
+from qlora_kit.backend import backend_of
 from qlora_kit.cli import main
+from qlora_kit.training.tracking import Tracker
 
 import tiny
 from driving import adapter_bytes, interrupted
@@ -109,3 +113,13 @@ def test_a_paste_is_one_message(paste):
                 shown += os.read(ours, 1000)
             os.write(ours, text.encode())
         assert process.communicate(timeout=60)[1].splitlines()[-1] == rb"['one\n\ntwo', 'three']"
+
+
+@pytest.mark.parametrize(("last", "scale"), [(1.0, "linear"), (0.02, "log")])
+def test_a_loss_that_falls_far_is_plotted_on_a_log_scale(tmp_path, config, last, scale):
+    tracker = Tracker(tmp_path, qlora_kit.load_config(config), "id", 0, 2, backend_of("cpu"))
+    for step, loss in enumerate([2.0, last], 1):
+        tracker.log({"step": step, "loss": loss, "tokens": 1})
+    with mock.patch.object(Figure, "savefig", autospec=True, side_effect=Figure.savefig) as saved:
+        tracker.plot()
+    assert saved.call_args.args[0].axes[0].get_yscale() == scale

@@ -143,3 +143,8 @@ def test_a_bad_row_is_refused_before_weights_load(family, tmp_path, monkeypatch,
     with pytest.raises(UserError, match=complaint):
         qlora_kit.predict(family("llama")[0], ["red", row], tmp_path / "out.jsonl")
     assert not list(tmp_path.iterdir())
+
+
+def test_a_second_writer_is_refused(model, tmp_path):
+    with PredictionFile(tmp_path / "out.csv", [], {}), pytest.raises(UserError, match="Another process"):
+        qlora_kit.predict(model, PROMPTS, tmp_path / "out.csv")
