@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property, partial
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -30,10 +30,10 @@ from qlora_kit.packing import Example, Group, Pack, Size, build_pack, divide, ea
 from qlora_kit.ranks import Ranks
 from qlora_kit.weights.base import Base
 
-T = TypeVar("T")
 # What a pack adds to a total. It is given its examples' places among all, which are none if it only keeps in step.
 Compute = Callable[[Pack, np.ndarray, Recomputation], Tensor]
 
+SHORT_PROMPT = 2048  # tokens, which fit in memory all at once
 SHARE_TO_GENERATE = 0.7  # of the memory that is free once the weights are decompressed
 
 
@@ -69,7 +69,9 @@ class Engine:
     def score(self, examples: Sequence[Example]) -> list[Scores]:
         return self.map("Scoring", examples, lambda pack, recomputation: self.path_for(pack).score(pack, recomputation))
 
-    def map(self, what: str, examples: Sequence[Example], compute: Callable[[Pack, Recomputation], list[T]]) -> list[T]:
+    def map[T](
+        self, what: str, examples: Sequence[Example], compute: Callable[[Pack, Recomputation], list[T]]
+    ) -> list[T]:
         """A result for each example, from a function that gives one for each example of a pack."""
         results: dict[int, T] = {}
         with progress(what, "examples", total=len(examples)) as bar:
@@ -170,7 +172,7 @@ class Engine:
             pack, places, _ = turn[self.ranks.index]
             yield partial(compute, pack, places, max(self.planner.recomputation(each.size) for each, _, _ in turn))
 
-    def _attempt(self, pack: Pack, groups: int, compute: Callable[[Recomputation], T]) -> T | None:
+    def _attempt[T](self, pack: Pack, groups: int, compute: Callable[[Recomputation], T]) -> T | None:
         """None if memory ran out. The planner's room is then below what the pack was thought to need, for good."""
         planner = self.planner
         recomputation, needed = planner.recomputation(pack.size), planner.needs(pack.size)
@@ -199,6 +201,10 @@ class Engine:
     @torch.no_grad()
     def generate(self, answers: Sequence[Answer], rule: Rule) -> None:
         """Writes each to its end. If memory runs out, those that aren't done go on in smaller batches."""
+        is_first_use = "paths" not in vars(self)
+        if len(answers) == 1 and len(answers[0].prompt) < SHORT_PROMPT and is_first_use:  # not worth the probe's time
+            with self.ready_to_generate():
+                return plain.write(self.model, answers, rule, 1, 0)
         room = self.planner.room
         with self.ready_to_generate():
             while unfinished := [answer for answer in answers if not answer.is_done]:
