@@ -20,6 +20,7 @@ CASES: dict[str, tuple[int, dict[str, Any]]] = {
     "full": (8, {}),
     "chat": (16, {}),
     "shared": (16, {}),
+    "pairs": (16, {}),
     "single": (1, {}),
     "lean": (2, {"memory_limit": "7GiB"}),
     "long": (1, {"memory_limit": "24GB"}),
@@ -39,6 +40,12 @@ def write_data(path: Path, case: str, count: int, scale: float) -> dict[str, Any
             return {"text": words(TEXT_LENGTHS[case] - 1)}  # and the end token
         if case == "shared":
             return {"prompt": words(rng.randint(10, 40)), "completion": words(rng.randint(3, 10))}
+        if case == "pairs":
+            return {
+                "prompt": words(1000),
+                "chosen": words(rng.randint(20, 120)),
+                "rejected": words(rng.randint(20, 120)),
+            }
         return {
             "prompt": words(min(800, rng.lognormvariate(4.3, 0.9))),
             "completion": words(min(1200, rng.lognormvariate(5.3, 0.8))),
@@ -76,6 +83,7 @@ def main() -> None:
                 steps = 2 if limits else warmup + args.steps
                 data = write_data(Path(scratch, f"{case}.jsonl"), case, batch * steps, 0.05 if model == "tiny" else 1)
                 config = settings(f"{scratch}/model", data, batch, steps, 16, optimizer="adamw", **limits)
+                config["train"]["objective"] = "dpo" if case == "pairs" else "sft"
                 race = Race(f"{case}, {model}", Path(scratch, case), config, args.timeout, warmup)
                 tuned = "micro2" if case == "full" else "flat"
                 others = [] if limits else [f"{peer}:{setting}" for peer in peers for setting in ("defaults", tuned)]

@@ -74,6 +74,8 @@ SCENES = {
     "beside": Scene("Gemma-4-26B-A4B", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=18GiB",), waits=2 * 30 + 1),
     "mxfp4": Scene("gpt-oss-20b", "single", 2, cards=("4090",), overrides=(f"{LIMIT}=15GiB",), waits=2 * 24 + 1),
     "rounding": Scene("Qwen3-1.7B", "chat", 8, cards=("T4", "4090"), overrides=(CALIBRATED, f"{LIMIT}=3GiB")),
+    "pairs": Scene("Qwen3-1.7B", "pairs", 12, is_long_run=True, cards=("T4", "H100"), waits=2),  # one for the reference
+    "dora": Scene("Qwen3-1.7B", "chat", cards=("T4", "H100"), overrides=("lora.dora=true",)),
     "capped": Scene("Gemma-2-2B", "chat", cards=("T4", "4090")),
 }
 
