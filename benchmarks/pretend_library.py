@@ -30,6 +30,21 @@ OTHERS = (
 ).split()
 WORDS = [f"word{number}" for number in range(16)]  # more arguments than any method reads
 
+# A tensor can be freed while an exception is on its way, and no Python code may run until that is set aside.
+CALLING = """
+int PyGILState_Ensure(void); void PyGILState_Release(int);
+void *PyErr_GetRaisedException(void); void PyErr_SetRaisedException(void *);
+static long call(long (*method)(), PARAMETERS) {
+    int state = PyGILState_Ensure();
+    void *exception = PyErr_GetRaisedException();
+    long result = method(WORDS);
+    PyErr_SetRaisedException(exception);
+    PyGILState_Release(state);
+    return result;
+}
+#define FUNCTION(name) long (*to_##name)(); long name(PARAMETERS) { return to_##name ? call(to_##name, WORDS) : 0; }
+"""
+
 Method = Callable[..., int | None]  # returns an error code, or nothing for success
 
 _callbacks = []  # the library holds only their addresses
@@ -39,10 +54,8 @@ def install(methods: Callable[[str], Method | None], folder: Path) -> ctypes.CDL
     """`methods` gives the method for a function's name, if there is one."""
     names = _function_names()
     parameters = ", ".join(f"long {word}" for word in WORDS)
-    source = "".join(
-        f"long (*to_{name})(); long {name}({parameters}) {{ return to_{name} ? to_{name}({', '.join(WORDS)}) : 0; }}\n"
-        for name in names
-    )
+    source = CALLING.replace("PARAMETERS", parameters).replace("WORDS", ", ".join(WORDS))
+    source += "".join(f"FUNCTION({name})\n" for name in names)
     library = _build(folder / "libcuda.so.1", source)
     _build(folder / "libnvidia-ml.so.1", "", "-Wl,--no-as-needed", str(folder / "libcuda.so.1"))  # a second name for it
     (folder / "libcuda.so").symlink_to(folder / "libcuda.so.1")

@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from functools import wraps
 from numbers import Integral, Real
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, get_args
 
 from qlora_kit.config import METRIC, Column, ComputeDtype, Config, QuantizationType
 from qlora_kit.errors import UserError
@@ -16,8 +16,6 @@ FORMATS = ("merged", "adapter", "fp8", "int4", "nvfp4", "gguf")
 ONTO = ("dequantized", "original")
 LOADING = ("quantization", "dtype", "base", "trust_remote_code")  # what `**loading` stands for
 
-P = ParamSpec("P")
-T = TypeVar("T")
 Rule = tuple[str, Callable[[Any], bool]]  # what is expected, and whether a value is that
 
 
@@ -87,7 +85,7 @@ RULES: dict[str, Rule] = {  # by name; or for a verb that takes more than the ot
 }
 
 
-def checked(verb: Callable[P, T]) -> Callable[P, T]:
+def checked[**P, T](verb: Callable[P, T]) -> Callable[P, T]:
     """A wrong argument raises UserError, before any work is done."""
     signature = inspect.signature(verb)
     defaults = {name: parameter.default for name, parameter in signature.parameters.items()}

@@ -127,6 +127,11 @@ def _common_start(a: np.ndarray, b: np.ndarray) -> int:
     return int(differs.argmax()) if differs.any() else size
 
 
+def common_length(a: Sequence[Any], b: Sequence[Any]) -> int:
+    """Of the start that two texts, or two lists, have alike."""
+    return bisect_left(range(min(len(a), len(b))), True, key=lambda last: a[: last + 1] != b[: last + 1])
+
+
 def build_pack(examples: Sequence[Example], share: bool = True) -> Pack:
     order, shared = depth_first([example.inputs for example in examples], share)
     size = sum(len(example.inputs) for example in examples) - int(shared.sum())
@@ -182,7 +187,7 @@ def split(groups: Sequence[Group], cost: Callable[[Size], np.ndarray], share: bo
     packs, end = [], len(order)
     while end:
         packs.append(order[first[end] : end])
-        end = first[end]
+        end = int(first[end])
     return packs[::-1]
 
 

@@ -4,7 +4,6 @@ import atexit
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import TypeVar
 
 import torch
 from accelerate import PartialState
@@ -12,8 +11,6 @@ from accelerate.utils import broadcast_object_list, gather_object
 from torch import Tensor
 
 from qlora_kit.backend import Backend, backend_of, has_gpu
-
-T = TypeVar("T")
 
 # One process waits while another downloads, prepares data or hashes weights. NCCL would allow ten minutes. A launcher
 # still ends them all as soon as one fails.
@@ -46,10 +43,10 @@ class Ranks:
     def is_main(self) -> bool:
         return self.index == 0
 
-    def from_main(self, value: T) -> T:
+    def from_main[T](self, value: T) -> T:
         return broadcast_object_list([value])[0] if self.count > 1 else value
 
-    def gather(self, value: T) -> list[T]:
+    def gather[T](self, value: T) -> list[T]:
         return gather_object([value]) if self.count > 1 else [value]
 
     def add_up(self, tensor: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ def pytest_configure(config):
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
     os.environ.update(HF_ASSETS_CACHE=scratch.name, HF_DATASETS_CACHE=scratch.name, WANDB_MODE="offline")
+    os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"  # ample for a slow mirror. The hub's client overflows on one of years.
 
 
 def pytest_collection_finish():

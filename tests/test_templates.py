@@ -2,8 +2,10 @@
 
 import re
 from collections import Counter
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 
@@ -59,15 +61,17 @@ CONVERSATIONS = {
 }
 
 
-def chat_format(path, folder):
+@cache
+def chat_format(path):
     """The models' own tokenizers aren't at hand, so the tags that a template spells become special tokens."""
     text, tokenizer = path.read_text(), tiny.make_tokenizer(path.read_text(), eos="</s>")
     tags = re.findall(
         r"<[|\uff5c][^<>\s'\"]+>|<\w+\|>|<(?:start|end)_of_\w+>|\[/?[A-Z_]{4,}\]|</?(?:think|assistant)>", text
     )
     tokenizer.add_special_tokens({"extra_special_tokens": sorted(set(tags))})
-    tokenizer.save_pretrained(folder)
-    return ChatFormat(Repo(str(folder)))
+    with TemporaryDirectory() as folder:
+        tokenizer.save_pretrained(folder)
+        return ChatFormat(Repo(folder))
 
 
 def check(chat, row):
@@ -98,10 +102,10 @@ def check(chat, row):
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl")
-def test_all_templates(tmp_path, subtests):
+def test_all_templates(subtests):
     counts = {kind: Counter() for kind in CONVERSATIONS}
     for path in TEMPLATES:
-        chat = chat_format(path, tmp_path)
+        chat = chat_format(path)
         for kind, row in CONVERSATIONS.items():
             with subtests.test(f"{path.stem}, {kind}"):
                 try:
@@ -125,7 +129,7 @@ def test_gpt_oss_answers_on_its_final_channel_after_a_call_that_had_reasoning(tm
 
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl")
-def test_calls_are_read_back_in_each_templates_notation(tmp_path, subtests):
+def test_calls_are_read_back_in_each_templates_notation(subtests):
     def question(chat, *every):
         calls = [{"name": "forecast", "arguments": arguments} for arguments in every]
         row = {"messages": [ONE[0], say("assistant", "", tool_calls=calls)], "tools": TOOLS}
@@ -135,7 +139,7 @@ def test_calls_are_read_back_in_each_templates_notation(tmp_path, subtests):
     answers = [dict(reversed(arguments.items())), arguments | {"days": 3}, arguments | {"units": {"wind": []}}]
     for path in TEMPLATES:
         with subtests.test(path.stem):
-            chat = chat_format(path, tmp_path)
+            chat = chat_format(path)
             wanted = question(chat, arguments)
             reference, *texts = (without_reasoning(question(chat, each).reference) for each in (arguments, *answers))
             scores = [by_calls(text, reference, wanted.calls) for text in texts]

@@ -168,6 +168,6 @@ class Batches:
         epoch, place = divmod(step - 1, self.per_epoch)
         if self.shuffle and epoch != self._epoch:
             self._epoch, self._order = epoch, np.random.default_rng([self.seed, epoch]).permutation(len(self.corpus))
-        items = [self.corpus.item(index) for index in self._order[place * self.size : (place + 1) * self.size]]
+        items = [self.corpus.item(index) for index in self._order[place * self.size : (place + 1) * self.size].tolist()]
         seeds = iter(np.random.default_rng([self.seed, epoch, step]).integers(2**31, size=sum(map(len, items))))
         return [[replace(example, seed=int(next(seeds))) for example in item] for item in items]

@@ -1,11 +1,11 @@
 """From rendered text to tokens, each marked as learned or not."""
 
 from collections.abc import Iterator
-from os.path import commonprefix
 
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.tokens import Encoder
 from qlora_kit.data.turns import Turn
+from qlora_kit.packing import common_length
 
 Marked = tuple[list[int], bytearray]  # token ids, and 1 for each that is learned
 
@@ -75,7 +75,7 @@ def _begin_sequence(sequences: list[Marked], context: list[int], learn_all: bool
     latest = sequences[-1][0] if sequences else []
     if latest and context[: len(latest)] == latest:
         return context[len(latest) :]
-    seen = len(commonprefix([latest, context])) if learn_all else 0  # type: ignore[arg-type]
+    seen = common_length(latest, context) if learn_all else 0
     sequences.append(([], bytearray(seen)))  # what an earlier sequence has learned is not learned twice
     return context
 
@@ -90,7 +90,7 @@ def _marks(encoder: Encoder, turn: Turn, answer: list[int], context: tuple[str, 
             if context
             else encoder.after(None, turn.answer[:end])
         )
-        whole = len(commonprefix([part, answer]))  # type: ignore[arg-type]
+        whole = common_length(part, answer)
         return whole, whole < len(part)
 
     marks = bytearray(b"\1" * len(answer))

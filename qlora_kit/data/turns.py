@@ -8,13 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from os.path import commonprefix
 from typing import Any
 
 from qlora_kit.data.conversation import REASONING_KEYS, Conversation, Message
 from qlora_kit.data.template import Script, Template
 from qlora_kit.data.tokens import ANCHOR
 from qlora_kit.errors import UserError
+from qlora_kit.packing import common_length
 
 BLOCK = 8  # answers. A conversation with many more is rendered so many at a time.
 
@@ -135,7 +135,7 @@ class Turns:
             if finished.startswith(prompt):
                 return finished[len(prompt) :], True
         other = render(script, [*before, {"role": "assistant", "content": ANCHOR}])  # so find it by changing it
-        return whole[len(commonprefix([whole, other])) :], False
+        return whole[common_length(whole, other) :], False
 
     def _check_that_all_is_there(self, context: str) -> None:
         """Answers that are learned have been looked for in their own turns."""

@@ -97,9 +97,7 @@ def _typed_messages() -> Iterator[str]:
     """In a terminal, pasted lines are one message. From a pipe, each line is one."""
     is_terminal = sys.stdin.isatty()
     if is_terminal:
-        import readline
-
-        readline.parse_and_bind("set enable-bracketed-paste on")
+        import readline  # noqa: F401  With it, `input` can edit, and takes lines past the terminal's 4,096 bytes.
     with suppress(EOFError):
         while True:
             lines = [input("> " if is_terminal else "")]

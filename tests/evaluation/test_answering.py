@@ -99,15 +99,14 @@ def test_a_task_drives_early_stopping(config, tmp_path):
         qlora_kit.train(config, "train.best_by=task/acc", restart=True)
 
 
-@pytest.mark.parametrize("paste", ["one\n\ntwo\n", "\x1b[200~one\n\ntwo\x1b[201~\n"])
-def test_a_paste_is_one_message(paste):
+def test_a_paste_is_one_message():
     script = "from qlora_kit.evaluation.chatting import _typed_messages as m; t = m(); exit(repr([next(t), next(t)]))"
     ours, theirs = pty.openpty()
     command = [sys.executable, "-c", script]
     with subprocess.Popen(
         command, stdin=theirs, stdout=theirs, stderr=subprocess.PIPE, env=os.environ | {"TERM": "xterm"}
     ) as process:
-        for text in (paste, "three\n"):
+        for text in ("one\n\ntwo\n", "three\n"):
             shown = b""
             while b"> " not in shown:
                 shown += os.read(ours, 1000)

@@ -86,7 +86,9 @@ def test_classes_equal_scikit_learns():
     metrics = pytest.importorskip("sklearn.metrics")
     references, answers = list("aaaabbbcc"), list("aabxbbaaa")
     classes = Classes.of(answers, references)
-    expected = metrics.precision_recall_fscore_support(references, answers, labels=list("abc"), zero_division=0)
+    expected = metrics.precision_recall_fscore_support(
+        references, answers, labels=list("abc"), average=None, zero_division=0
+    )
     for name, values in zip(("precision", "recall", "f1", "n"), expected, strict=True):
         assert [figures[name] for figures in classes.figures.values()] == pytest.approx(values)
     assert classes.macro_f1 == pytest.approx(expected[2].mean())

@@ -100,7 +100,7 @@ def test_memory_and_resuming_change_nothing(config, tmp_path, monkeypatch, objec
     with_data(config, objective, 14, epochs=2, batch_size=5)["data"]["eval"] = 0.2
     expected = qlora_kit.train(config, f"output_dir={tmp_path}/whole")
     assert {"margin", "accuracy", "eval_margin", "eval_accuracy"} <= expected.metrics[-1].keys()
-    with squeezed(monkeypatch, 60, 70, 80, 200) as passes:
+    with squeezed(monkeypatch, *[20, 25, 30] if objective == "kto" else [60, 70, 80], 200) as passes:
         tight = qlora_kit.train(config, f"output_dir={tmp_path}/tight")
     assert len(passes) > len(losses(tight)) and any(recomputation.is_lean for _, recomputation in passes)
     assert losses(tight) == pytest.approx(losses(expected), rel=1e-4)

@@ -1,10 +1,10 @@
 """A pair given as two texts, each of which starts with the prompt."""
 
 import re
-from os.path import commonprefix
 
 from qlora_kit.data.conversation import Message
 from qlora_kit.errors import UserError
+from qlora_kit.packing import common_length
 
 SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's hh-rlhf
 
@@ -12,7 +12,7 @@ SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")  # as in Anthropic's 
 def as_conversations(chosen: str, rejected: str) -> tuple[list[Message], list[Message]]:
     if SPEAKER.match(chosen) and SPEAKER.match(rejected):
         return _turns(chosen), _turns(rejected)
-    shared = commonprefix([chosen.rstrip(), rejected.rstrip()])
+    shared = chosen[: common_length(chosen.rstrip(), rejected.rstrip())]
     prompt = re.sub(r"(?<=\s)\S+\Z", "", shared)  # the answers start with a whole word, in a script that has words
     if not prompt.strip() or (prompt == shared and not re.search(r"\W", shared) and shared.isascii()):
         raise UserError("it has no prompt, and its two answers don't start with the same words.")

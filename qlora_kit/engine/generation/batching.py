@@ -6,7 +6,6 @@ state for the whole batch. It serves only some of the families that pack.
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
-from os.path import commonprefix
 
 import numpy as np
 from torch import Tensor
@@ -14,6 +13,7 @@ from torch import Tensor
 from qlora_kit.engine.generation.answers import Answer, Rule
 from qlora_kit.engine.packed import PackedPath
 from qlora_kit.kernels.cache import Cache, CachedAttention
+from qlora_kit.packing import common_length
 
 WORTH_A_STEM = 4096  # tokens that a group of prompts must save by a common start, to get batches of its own
 SHORT = 256  # tokens, below which differences in length don't part a batch
@@ -34,7 +34,8 @@ def write(path: PackedPath, answers: Sequence[Answer], rule: Rule, room: int) ->
 
 def _common_start(answers: Sequence[Answer]) -> list[int]:
     """Each must keep a token of its own, to get logits from."""
-    return list(commonprefix([answer.prompt[:-1] for answer in answers]))  # type: ignore[arg-type]
+    starts = [answer.prompt[:-1] for answer in answers]
+    return starts[0][: common_length(min(starts), max(starts))]
 
 
 def _by_start(answers: Sequence[Answer]) -> Iterator[list[Answer]]:

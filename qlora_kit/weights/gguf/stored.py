@@ -28,7 +28,7 @@ class Stored(NamedTuple):
         data = np.fromfile(path, np.uint8, size, offset=start)
         if len(self.shape) > 1:
             data = data.reshape(-1, *self.shape[1:-1], self.size // math.prod(self.shape[:-1]))
-        return data[0] if isinstance(part, int) else data
+        return data[0, ...] if isinstance(part, int) else data
 
     def write(self, path: Path, data: np.ndarray, part: Part = None) -> None:
         start, size = self._span(part)
