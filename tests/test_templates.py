@@ -119,8 +119,8 @@ def test_all_templates(subtests):
 
 @pytest.mark.skipif(not TEMPLATES, reason="needs trl")
 @pytest.mark.parametrize("thought", ["", "That is it."])
-def test_gpt_oss_answers_on_its_final_channel_after_a_call_that_had_reasoning(tmp_path, thought):
-    chat = chat_format(TEMPLATES[0].with_name("gptoss.jinja"), tmp_path)
+def test_gpt_oss_answers_on_its_final_channel_after_a_call_that_had_reasoning(thought):
+    chat = chat_format(TEMPLATES[0].with_name("gptoss.jinja"))
     call = say("assistant", "", tool_calls=[CALL], thinking="Ask.")
     row = {"messages": [ONE[0], call, RESULT, say("assistant", "Rain.", thinking=thought)], "tools": TOOLS}
     last = Turns(chat.template, RowReader(Columns()).read(row)).all()[-1]

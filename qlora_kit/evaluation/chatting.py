@@ -65,7 +65,8 @@ class Chat:
         return answer
 
     def _as_message(self, answer: str) -> Message:
-        if self.tools and (calls := calls_in(without_reasoning(answer))):
+        calls = calls_in(without_reasoning(answer)) if self.tools else []
+        if calls and all(isinstance(given, dict) for _, given in calls):
             return {"role": "assistant", "tool_calls": [{"name": name, "arguments": given} for name, given in calls]}
         return {"role": "assistant", "content": answer}
 

@@ -136,3 +136,9 @@ def test_the_users_own_function(tmp_path):
     }.items():
         with pytest.raises(UserError, match=complaint):
             judge_for(asked, f"{path}:{name}")
+
+
+@pytest.mark.parametrize("value", ["{1, 2}", "([1], 2)", "[" * 5000, ""], ids=lambda value: value[:8])
+def test_any_text_in_a_tagged_argument_is_only_wrong(value):
+    answer, reference = (f"<function=f><parameter=a>{text}</parameter></function>" for text in (value, "1"))
+    assert calls.by_calls(answer, reference, [("f", {"a": 1})]) == {"acc": False, "name_acc": True}

@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
+from qlora_kit.data.rows.values import structured
+from qlora_kit.errors import UserError
 from qlora_kit.evaluation.measures.texts import Scores, leaves
 from qlora_kit.evaluation.questions import Call
 
@@ -35,9 +37,8 @@ def _json_values(text: str) -> Iterator[tuple[int, Any]]:
 
 def _value(text: Any) -> Any:
     """Text that may spell a number, a list or an object."""
-    for read in (json.loads, ast.literal_eval):
-        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return read(text)
+    with suppress(UserError):
+        return structured(text, "an argument")
     return text
 
 
