@@ -1,5 +1,7 @@
 """`pytest -m gpu` needs a GPU and no network. `pytest -m paging` also takes CUDA managed memory."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ from qlora_kit.kernels.attention import ForestAttention
 from qlora_kit.packing import build_pack
 from qlora_kit.training import optimizer
 
+import sweep
 import tiny
 from driving import interrupted, losses, our_gradients, prepared, with_graphs
 from formulas import dense_attention
@@ -101,3 +104,36 @@ def test_paged_state_and_resume(config, tmp_path, kind):
     expected = losses(qlora_kit.train(config, "train.optimizer=adamw", f"output_dir={tmp_path}/plain"))
     interrupted(config, 3, f"train.optimizer={kind}")
     assert losses(qlora_kit.train(config, f"train.optimizer={kind}")) == pytest.approx(expected, rel=0.01)
+
+
+@gpu
+@pytest.mark.parametrize(
+    "setting", ["train.objective=dpo", "train.objective=kto", "train.objective=orpo", "lora.dora=true"]
+)
+def test_preferences_and_dora_in_16_bits_follow_float32(config, setting):
+    config["data"]["train"], config["train"]["optimizer"] = tiny.preferences(22), "adamw"
+    config["train"]["learning_rate"] = 1e-3
+    expected = losses(qlora_kit.train(config, setting))
+    got = losses(qlora_kit.train(config, setting, "quantization.compute_dtype=bfloat16", restart=True))
+    assert got == pytest.approx(expected, rel=0.03)
+
+
+@gpu
+@pytest.mark.parametrize("name", ["llama", "gemma2", "moe", "hybrid"])
+def test_generation(family, name):
+    engine = qlora_kit.load(family(name)[1], quantization="nf4", dtype="float32").engine
+    sweep.compare_answers(engine, tiny.stock_tuned(*family(name), device="cuda"))
+    prompts, options = tiny.sentences(40), {"max_new_tokens": 2, "quantization": "nf4"}
+    wide, narrow = (
+        qlora_kit.predict(family(name)[1], prompts, dtype=dtype, **options) for dtype in ("float32", "float16")
+    )
+    assert sum(one == other for one, other in zip(wide, narrow, strict=True)) >= 34
+
+
+@gpu
+def test_calibration_lowers_the_divergence(config):
+    config["data"]["train"] = tiny.write_jsonl(Path(config["data"]["train"]), tiny.pairs(400))
+    run = qlora_kit.train(config, "quantization.rounding=calibrated", "train.optimizer=adamw", "train.max_steps=1")
+    model, data, options = config["model"], config["data"]["train"], {"dtype": "float32", "limit": 40}
+    calibrated = qlora_kit.compare(model, run.path / "calibrated-base", data, **options).kl
+    assert calibrated < 0.7 * qlora_kit.compare(model, model, data, quantization="nf4", **options).kl
