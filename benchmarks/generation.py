@@ -12,6 +12,7 @@ from typing import Any
 
 from measure import measure
 from serving import stock
+from shapes import SHAPES, write_for_text
 from training import banking77, find
 
 MOST_TOKENS = {"gsm8k": 256, "banking77": 24}
@@ -67,7 +68,7 @@ def peer(model: str, run: Path, prompts: list[str], most: int, how: str) -> tupl
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a shape in shapes.py")
     parser.add_argument("--workloads", nargs="+", choices=MOST_TOKENS, default=list(MOST_TOKENS))
     parser.add_argument("--rows", type=int, nargs="+", default=[128])
     parser.add_argument("--peers", nargs="*", default=["plain:64", "merged-plain:64", "merged-continuous:256"])
@@ -77,6 +78,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         folder = args.keep or Path(scratch)
         folder.mkdir(exist_ok=True)
+        if args.model in SHAPES:
+            args.model = measure(write_for_text, args.model, folder / "model").result
         for name in args.workloads:
             is_gsm8k, run, most = name == "gsm8k", folder / name, MOST_TOKENS[name]
             data = (

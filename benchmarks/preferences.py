@@ -16,6 +16,7 @@ from training import find
 
 HELD_OUT = 110
 PAIRS_IN_STEP = 8
+FEWEST_JUDGED = 10  # steps
 
 
 def split(data: Path, folder: Path, context_words: int) -> tuple[str, str]:
@@ -62,7 +63,7 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--batch", type=int, default=PAIRS_IN_STEP)
-    parser.add_argument("--long", action="store_true", help="prompts of about 1,000 tokens, and no judging")
+    parser.add_argument("--long", action="store_true", help="prompts of about 1,000 tokens")
     parser.add_argument("--contenders", nargs="+", default=["kit", "trl:micro4", "trl:defaults"])
     parser.add_argument("--objectives", nargs="+", default=["dpo", "kto", "orpo"])
     parser.add_argument("--rates", nargs="+", type=float, default=[2e-5, 1e-4, 5e-4])
@@ -75,7 +76,7 @@ def main() -> None:
             config["train"]["learning_rate"] = 1e-4
             race = Race(f"DPO, {args.model}, {args.steps} steps of {args.batch} pairs", folder, config)
             for name in args.contenders:
-                if race.run(name) and not args.long:
+                if race.run(name) and args.steps >= FEWEST_JUDGED:
                     print("   ", measure(judge, folder / name / "adapter", test).result, flush=True)
             return
         for objective in args.objectives:

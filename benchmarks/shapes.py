@@ -56,6 +56,7 @@ GEMMA4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 2, "slid
 GPT_OSS = {"head_dim": 64, "num_local_experts": 32, "num_experts_per_tok": 4}
 SHAPES = {
     "tiny": _shape("qwen3", 2, 128, 256, 2, 1, 1024, True),
+    "Qwen3-128": _shape("qwen3", 2, 128, 256, 2, 1, 49152, True),
     "Qwen3-0.6B": _shape("qwen3", 28, 1024, 3072, 16, 8, 151936, True),
     "Qwen3-1.7B": _shape("qwen3", 28, 2048, 6144, 16, 8, 151936, True),
     "Qwen3-8B": _shape("qwen3", 36, 4096, 12288, 32, 8, 151936, False),
