@@ -1,6 +1,7 @@
 import gc
 import os
 import re
+import sys
 import tempfile
 from functools import cache
 from itertools import groupby
@@ -21,17 +22,22 @@ def pytest_configure(config):
     os.environ["OMP_NUM_THREADS"] = "1"  # the models are tiny, and the tests run side by side
     scratch = tempfile.TemporaryDirectory()
     config.add_cleanup(scratch.cleanup)
+    config.add_cleanup(gc.unfreeze)  # or Triton reports its own objects as leaks
     os.environ.update(HF_ASSETS_CACHE=scratch.name, HF_DATASETS_CACHE=scratch.name, WANDB_MODE="offline")
     os.environ["HF_HUB_ETAG_TIMEOUT"] = "3600"  # ample for a slow mirror. The hub's client overflows on one of years.
 
 
-def pytest_collection_finish():
-    gc.freeze()  # every run collects garbage, and need not walk all that the libraries have imported
+@cache
+def freeze_imports(count):
+    """Every run collects garbage, and need not walk all that the libraries have imported, early or late."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):
     import torch
 
+    freeze_imports(len(sys.modules) // 20)
     if (item.get_closest_marker("gpu") or item.get_closest_marker("paging")) and not torch.cuda.is_available():
         if wants_gpu(item.config.option.markexpr):
             pytest.fail("-m asks for the GPU tests, and torch finds no GPU", pytrace=False)
