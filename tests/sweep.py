@@ -35,6 +35,10 @@ class Wrong(AssertionError):
     pass
 
 
+class NoReference(Exception):
+    pass
+
+
 def stock_model(folder, kind):
     return getattr(transformers, families.CLASSES[kind]).from_pretrained(folder, dtype=torch.float32).eval()
 
@@ -94,24 +98,39 @@ def compare_with_stock(kind, model, run, tolerance, recomputing=None):
         raise Wrong("the adapter has other layers in stock PEFT")
     for name, gradient in expected.items():
         check(f"the gradient of {name}", (gradients[name] - gradient).norm() / max(gradient.norm(), least), tolerance)
-    if not recomputing:
-        compare_answers(engine, stock)
+    try:
+        if not recomputing:
+            compare_answers(engine, stock)
+    except NoReference:
+        remark += "; stock `generate` fails at this size"
     return f"{engine.paths}{remark}"
 
 
-def compare_answers(engine, stock, seed=0, count=6):
-    """Greedy ones, written together, against stock's of one prompt at a time. A tenth of all tokens end an answer."""
-    stops = list(range(2, 448, 10))
-    answers = [Answer([5, 6, 7, *e.ids.tolist()], 3 + place) for place, e in enumerate(tiny.forest(int(seed), count))]
-    engine.generate(answers, Rule(stops))
-    for answer in answers:
+def compare_answers(engine, stock, seed=0):
+    """Greedy ones, written together, against stock's of one prompt at a time."""
+    stops = [*range(2, 400, 20), *range(400, 448)]  # with the placeholders of images, which stock reads as padding
+    answers = [Answer([5, 6, 7, *e.ids.tolist()], 3 + place) for place, e in enumerate(tiny.forest(int(seed)))]
+    stock.generation_config.forced_eos_token_id = None
+
+    def in_stock(answer):
         ids = torch.tensor([answer.prompt], device=stock.device)
         options = {"max_new_tokens": answer.most_tokens, "eos_token_id": stops, "pad_token_id": 2, "do_sample": False}
-        *expected, last = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)[
-            0, ids.shape[1] :
-        ].tolist()
-        if (answer.ids, answer.is_cut) != (expected + [last] * (last not in stops), last not in stops):
-            raise Wrong(f"an answer is {answer.ids}, and in stock {[*expected, last]}")
+        written = stock.generate(input_ids=ids, attention_mask=torch.ones_like(ids), **options)
+        *body, last = written[0, ids.shape[1] :].tolist()
+        return (body, False) if last in stops else ([*body, last], True)
+
+    try:
+        expected = list(map(in_stock, answers))
+    except Exception as error:
+        raise NoReference from error
+    engine.generate(answers, Rule(stops))
+    for answer, wanted in zip(answers, expected, strict=True):
+        if (answer.ids, answer.is_cut) != wanted:
+            ids = torch.tensor([answer.so_far], device=stock.device)
+            likeliest = stock(input_ids=ids, use_cache=False).logits[0, len(answer.prompt) - 1 :].argmax(-1).tolist()
+            if likeliest[:-1] == answer.ids and (answer.is_cut or likeliest[-1] in stops):
+                raise NoReference  # its `generate` differs from its own forward pass
+            raise Wrong(f"an answer is {answer.ids}, and in stock {wanted[0]}")
 
 
 @torch.no_grad()
