@@ -38,8 +38,8 @@ def one_wrong_layer(monkeypatch, model):
     """Its adapter's scale is half what it should be."""
     projection_of, layer = wiring.projection_of, model.model.layers[-2].self_attn.k_proj
 
-    def halved(module, *others):
-        projection = projection_of(module, *others)
+    def halved(module, keys):
+        projection = projection_of(module, keys)
         projection.factors.scale /= 2 if module is layer else 1
         return projection
 
