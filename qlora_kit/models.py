@@ -24,6 +24,7 @@ from qlora_kit.weights.base import Base
 from qlora_kit.weights.calibrated import codes_of
 from qlora_kit.weights.finding import find_weights
 from qlora_kit.weights.loading import load_model
+from qlora_kit.weights.supplier import Supplier
 
 
 @dataclass(repr=False)
@@ -93,13 +94,13 @@ class ModelSource:
         base.calibrated = self.base.calibrated
         return replace(self, base=base)
 
-    def load(self, fp8_kernels: bool = False) -> "LoadedModel":
+    def load(self, fp8_kernels: bool = False, supplier: Supplier | None = None) -> "LoadedModel":
         if fp8_kernels and not (self.base.format.name == "FP8" and self.base.quantization.type == "none"):
             raise UserError("--fp8-kernels is for a checkpoint that is stored in FP8 and loaded as stored.")
         if fp8_kernels and (self.base.backend.capability or (0, 0)) < (8, 9):
             raise UserError("--fp8-kernels needs a GPU of compute capability 8.9 or more, such as an L4 or H100.")
         Budget(self.base.backend).place_lookups(self.base, self.base.backend.free_memory())
-        model = load_model(self.base, fp8_kernels)
+        model = load_model(self.base, fp8_kernels, supplier=supplier)
         return LoadedModel(self, model, load_adapter(model, self.base, self.adapter) if self.adapter else None)
 
 

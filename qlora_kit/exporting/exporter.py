@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from qlora_kit import atomic
 from qlora_kit.console import counted, say, size
 from qlora_kit.errors import UserError
 from qlora_kit.evaluation.reading import HowToRead
-from qlora_kit.exporting.check import can_read_back, divergence_as_stored, divergence_of_export
+from qlora_kit.exporting.check import divergence_layer_by_layer, divergence_on_rows, fits_beside_its_export
 from qlora_kit.exporting.low_bit import calibrate_gguf, write_compressed
 from qlora_kit.exporting.merge import Merged, adapted_skeleton
 from qlora_kit.exporting.modelfile import modelfile
@@ -69,9 +70,9 @@ def export(
             write_beside_weights(stage, model.base, model.chat, provenance)
         return Export(destination, _bytes_in(destination), None, is_adapter=True)
 
-    merged, kind = Merged(model, onto_original), gguf_type if format == "gguf" else format
-    rows = find_rows(model, data, how) if is_low_bit else None
-    with atomic.staged(destination.resolve()) as stage:
+    with atomic.staged(destination.resolve()) as stage, TemporaryDirectory(dir=stage.parent) as scratch:
+        merged, kind = Merged(model, onto_original, Path(scratch)), gguf_type if format == "gguf" else format
+        rows = find_rows(model, data, how) if is_low_bit else None
         if not is_file:
             stage.mkdir()
         weights = stage / "model.gguf" if format == "gguf" and not is_file else stage
@@ -90,13 +91,13 @@ def export(
             else:
                 write_standard(stage, model, merged, fp8=format == "fp8")
             write_beside_weights(stage, model.base, model.chat, provenance)
-        kl, held_out = None, rows.held_out if rows else None
-        if check and can_read_back(model, format, is_low_bit):
+        kl, held_out = None, rows.held_out if rows and fits_beside_its_export(model) else None
+        if check:
             say("Reading it back.")
-            if is_low_bit:
-                kl = divergence_as_stored(model, weights, held_out)
+            if held_out:
+                kl = divergence_on_rows(model, weights, held_out)
             else:
-                kl = divergence_of_export(model, weights, format, merged)
+                kl = divergence_layer_by_layer(model, weights, merged)
             if not kl < _most_divergence(kind, onto_original):
                 raise UserError(
                     f"The export's KL from the trained model is {kl:.3g}. That is broken, so it was not kept."

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from pathlib import Path
 
 import torch
 from peft.tuners.lora import LoraLayer
@@ -15,6 +16,7 @@ from qlora_kit.adapters.on_experts import is_on_stack, merged_expert
 from qlora_kit.errors import UserError
 from qlora_kit.models import ModelSource
 from qlora_kit.weights.calibrated import Calibrated
+from qlora_kit.weights.on_disk import Remembered
 from qlora_kit.weights.stack_files import read_expert, stack_files
 from qlora_kit.weights.stacks import Stack
 from qlora_kit.weights.structure import decoder_layers
@@ -32,12 +34,15 @@ def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
 class Merged:
     """Tensors go by the checkpoint's own names, so that whatever reads the base reads this."""
 
-    def __init__(self, model: ModelSource, onto_original: bool = False):
-        """The adapter has learned to go with the rounded weights that training saw, so those are the default."""
+    def __init__(self, model: ModelSource, onto_original: bool, scratch: Path):
+        """The adapter has learned to go with the rounded weights that training saw, so those are the default.
+
+        They are kept in `scratch`, since rounding is most of the work, and calibration and the check need them again.
+        """
         self.base = base = model.base
         self.dtype = torch.float16 if base.dtype == torch.float16 else torch.bfloat16
         self.rounds = base.to_4bit and not onto_original
-        self.supplier = Calibrated(base) if base.calibrated else Nearest(base)
+        self.supplier = Calibrated(base) if base.calibrated else Remembered(Nearest(base), scratch)
         self.adapted = adapted_skeleton(model)
         self.vocabulary: int = self.adapted.config.get_text_config().vocab_size
         self.names = {key: name for name, key in base.keys.items()}  # each tensor's, in the model

@@ -89,7 +89,7 @@ def _streamed(
 
     The towers stay blank.
     """
-    layers, device = _quantized_layers(base, bool(supplier)), base.backend.device
+    layers, device = _quantized_layers(base, supplier), base.backend.device
     tensors: dict[str, Any] = {key: _OnDemand(base.reader, key) for key in base.reader.names}
     blank = torch.full((), torch.nan, dtype=base.dtype, device=device)
     wanted = base.skeleton.state_dict()
@@ -117,7 +117,10 @@ def _streamed(
     mesh = init_device_mesh(device.type, (torch.distributed.get_world_size(),)) if sharded else None
     for name in progress("Loading", "layers", layers):
         plain = model.get_submodule(name)
-        weight = supplier.linear(f"{name}.weight") if supplier else _quantized(name, plain, base)
+        if supplier and supplier.has(f"{name}.weight"):
+            weight = supplier.linear(f"{name}.weight")
+        else:
+            weight = _quantized(name, plain, base)
         if isinstance(weight, FourBit) and sharded:
             weight = Sharded(weight, mesh)
         model.set_submodule(name, weight.in_place_of(plain))
@@ -127,10 +130,10 @@ def _streamed(
         use_our_routine(experts)
         for part in stack_names(experts):
             own, converted = f"{name}.{part}", getattr(experts, part).data
-            is_supplied = supplier and own in base.stacks
-            stack = (
-                supplier.stack(own) if supplier and is_supplied else load_stack(base, own, files.get(own), converted)
-            )
+            if supplier and own in base.stacks and supplier.has(own):
+                stack = supplier.stack(own)
+            else:
+                stack = load_stack(base, own, files.get(own), converted)
             if mesh and isinstance(stack, FourBitStack):
                 stack.weight = Sharded(stack.weight, mesh)
             keep_stack(experts, part, stack, blank)
@@ -145,9 +148,11 @@ def _keep_on_host(table: nn.Embedding, weight: Tensor, base: Base) -> None:
     table.register_forward_hook(lambda _, inputs, rows: base.backend.upload(rows))
 
 
-def _quantized_layers(base: Base, are_supplied: bool) -> list[str]:
-    if base.to_4bit or are_supplied:
+def _quantized_layers(base: Base, supplier: Supplier | None) -> list[str]:
+    if base.to_4bit:
         return list(base.linears)
+    if supplier:
+        return [name for name in base.linears if supplier.has(f"{name}.weight")]
     if base.quantization.type == "none":
         return [name for name in base.linears if base.reader.is_encoded(base.keys.get(f"{name}.weight", ""))]
     return []

@@ -16,6 +16,10 @@ from qlora_kit.weights.stacks import Stack
 class Supplier(ABC):
     """Names are those of the model's parameters."""
 
+    def has(self, name: str) -> bool:
+        """Any other is loaded in the ordinary way."""
+        return True
+
     @abstractmethod
     def linear(self, name: str) -> QuantizedWeight: ...
 

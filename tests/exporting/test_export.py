@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, CompressedTensorsC
 import qlora_kit
 from qlora_kit import UserError
 from qlora_kit.cli import main
+from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.exporting.merge import Merged
 
 import tiny
@@ -149,3 +150,13 @@ def test_a_base_that_has_changed_stops_export_and_loading(config, tmp_path):
     for use in (qlora_kit.load, lambda run: qlora_kit.export(run, tmp_path / "out")):
         with pytest.raises(UserError, match="has changed"):
             use(run)
+
+
+@pytest.mark.parametrize("format", ["merged", "fp8", "gguf"])
+def test_a_broken_export_is_not_kept_even_if_it_fits_in_no_memory(config, tmp_path, monkeypatch, format):
+    run, right = qlora_kit.train(config), Merged._merged
+    monkeypatch.setattr(Budget, "can_load", lambda *_: False)
+    monkeypatch.setattr(Merged, "_merged", lambda self, key: right(self, key) * (-30 if "down_proj" in key else 1))
+    with pytest.raises(UserError, match="That is broken"):
+        qlora_kit.export(run, tmp_path / "exports/out", format)
+    assert not any((tmp_path / "exports").iterdir())
