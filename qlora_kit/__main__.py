@@ -1,5 +1,3 @@
-import sys
+from qlora_kit.cli import run
 
-from qlora_kit.cli import main
-
-sys.exit(main())
+run()

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from qlora_kit.arguments import checked
 from qlora_kit.config import ConfigLike, load_config
+from qlora_kit.console import say
 from qlora_kit.errors import UserError
 from qlora_kit.process import working
 
@@ -47,10 +48,18 @@ def train(config: ConfigLike, *overrides: str, restart: bool = False, base: Load
     if isinstance(base, str | os.PathLike):
         raise UserError("Here `base` is a model from `load`. To say where the base is, set the config's `model`.")
     settings = load_config(config, overrides)
+    from qlora_kit.runs.receipt import Receipt
+
+    receipt = Receipt(settings)
+    if not restart and (notice := receipt.notice()):
+        from qlora_kit.training.run import Run
+
+        say(notice)
+        return Run(receipt.run)
     with working():
         from qlora_kit.training import trainer
 
-        return trainer.train(settings, restart, base)
+        return trainer.train(settings, restart, base, receipt)
 
 
 @checked

@@ -10,7 +10,6 @@ from functools import cache
 
 import psutil
 import torch
-from bitsandbytes.functional import has_avx512bf16
 from torch import Tensor
 
 from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT
@@ -115,7 +114,8 @@ class Cpu(Backend):
         return f"CPU, {torch.get_num_threads()} threads"
 
     def default_dtype(self, model_type: str) -> torch.dtype:
-        return torch.bfloat16 if has_avx512bf16() else torch.float32  # emulated bfloat16 is ten times slower
+        is_native = torch.cpu.get_capabilities().get("avx512_bf16")  # emulated, it is ten times slower
+        return torch.bfloat16 if is_native else torch.float32
 
     def used_memory(self) -> int:
         return psutil.Process().memory_info().rss

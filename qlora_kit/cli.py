@@ -1,6 +1,7 @@
 """The command line: each command's arguments are those of the function in `api` with its name."""
 
 import argparse
+import atexit
 import io
 import json
 import os
@@ -17,6 +18,20 @@ from qlora_kit.console import is_first_process
 from qlora_kit.errors import UserError
 
 MODEL = "a run folder, a checkpoint, a PEFT adapter, a model folder, a GGUF file or a hub id"
+
+
+def run(*first_words: str) -> None:
+    """`main` as a whole process. Python would spend two seconds taking the libraries apart, so it leaves before."""
+    status = None
+
+    @atexit.register  # the first to be registered, and so the last to be called
+    def leave() -> None:
+        if status is not None:
+            sys.stderr.flush()
+            os._exit(status)
+
+    status = main([*first_words, *sys.argv[1:]])
+    sys.exit(status)
 
 
 def main(argv: Sequence[str] | None = None) -> int:

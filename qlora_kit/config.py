@@ -61,6 +61,7 @@ Value = Annotated[JsonValue, BeforeValidator(_plain)]
 Column = Literal["messages", "prompt", "input", "completion", "rejected", "label", "text", "system", "tools"]
 NamedColumns = dict[Column, Annotated[str | dict[str, Value], BeforeValidator(_quoted)]]  # a name or a template
 MOST_WEIGHT_RATIO = 10_000
+TEXT_WINDOW = 2048  # tokens of plain text in one example, unless data.max_length says otherwise
 QuantizationType = Literal["auto", "nf4", "fp4", "dequantize", "none"]
 ComputeDtype = Literal["auto", "bfloat16", "float16", "float32"]
 

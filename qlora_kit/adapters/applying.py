@@ -1,5 +1,7 @@
 """What PEFT's layers hold, in the terms of our kernels."""
 
+__lazy_modules__ = ["peft.tuners.lora"]
+
 from dataclasses import replace
 
 import torch

@@ -1,5 +1,7 @@
 """LoRA adapters, made, saved and loaded by PEFT."""
 
+__lazy_modules__ = ["peft", "peft.tuners.lora.layer", "peft.utils"]
+
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

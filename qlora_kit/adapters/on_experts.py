@@ -1,5 +1,7 @@
 """Adapters on stacks of experts. PEFT holds them, but would add B A to the whole stack in each pass."""
 
+__lazy_modules__ = ["peft.tuners.lora.layer"]
+
 from collections.abc import Iterator
 from functools import partial
 from typing import Any

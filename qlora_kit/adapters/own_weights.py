@@ -1,5 +1,7 @@
 """Whole tensors that another trainer's adapter brings in place of the base's, such as changed embeddings or biases."""
 
+__lazy_modules__ = ["peft"]
+
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass

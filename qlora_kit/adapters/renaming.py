@@ -1,5 +1,7 @@
 """An adapter that was made on a multimodal checkpoint's text-only class, under the names of its own class."""
 
+__lazy_modules__ = ["peft"]
+
 import re
 from typing import Any
 

@@ -3,6 +3,8 @@
 PEFT's own layer copies the whole matrix in every pass, and waits for the device to send it the rows' ids.
 """
 
+__lazy_modules__ = ["peft.utils.other"]
+
 import torch
 from peft.utils.other import TrainableTokensWrapper
 from torch import Tensor, nn

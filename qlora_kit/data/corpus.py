@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from qlora_kit.config import Data, Source
+from qlora_kit.config import TEXT_WINDOW, Data, Source
 from qlora_kit.console import listed, say
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.data.preparation import Reading
@@ -20,7 +20,6 @@ from qlora_kit.errors import UserError
 from qlora_kit.packing import Example
 
 MOST_REPEATS = 10_000_000  # that mixing may add to an epoch
-TEXT_WINDOW = 2048  # tokens, unless data.max_length says otherwise
 
 
 @dataclass

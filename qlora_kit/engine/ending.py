@@ -1,5 +1,7 @@
 """What a model does between its last layer and its logits, found by running it."""
 
+__lazy_modules__ = ["peft.utils.other"]
+
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any

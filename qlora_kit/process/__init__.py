@@ -3,6 +3,7 @@
 `prepare` runs when the package is imported, before any of its modules, and `working` is around each verb.
 """
 
+import gc
 import logging
 import os
 import platform
@@ -10,6 +11,7 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib import import_module
 from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
@@ -58,14 +60,33 @@ def _hidden(package: str) -> Iterator[None]:
 
 
 @contextmanager
+def _libraries_started() -> Iterator[None]:
+    """They make a million objects that never die. Searching those for garbage would take a third of the start-up."""
+    if "torch" in sys.modules or not gc.isenabled():  # the user may have tensors, which must stay collectable
+        yield
+        return
+    if sys.stderr.isatty():
+        say("Starting PyTorch.")
+    gc.disable()
+    try:
+        import_module("transformers.modeling_utils")
+        import_module("transformers.masking_utils")
+        gc.freeze()
+    finally:
+        gc.enable()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+@contextmanager
 def working() -> Iterator[None]:
     """The heap keeps freed memory, and transformers is quiet.
 
     Its load reports and bars speak of steps that the user didn't take. What matters in them is raised.
     """
-    if "torch" not in sys.modules and sys.stderr.isatty():
-        say("Starting PyTorch.")
-    with warnings.catch_warnings():
+    with _libraries_started(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
         warnings.filterwarnings("ignore", "IProgress not found")
         from transformers.utils import logging as their_logging

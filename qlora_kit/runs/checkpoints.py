@@ -1,5 +1,9 @@
 """Checkpoints: `step-N/` is an adapter, with what training needs to go on. docs/runs.md describes the format."""
 
+from __future__ import annotations
+
+__lazy_modules__ = ["safetensors.torch", "torch", "qlora_kit.adapters.renaming", "qlora_kit.weights.base"]
+
 import json
 from collections.abc import Callable
 from dataclasses import asdict, dataclass

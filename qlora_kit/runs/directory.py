@@ -103,13 +103,7 @@ class RunDirectory:
         has_ended = info.finished == "early" or (info.finished and run.steps == info.steps)
         damage = self._damage()
         if has_ended and not damage:
-            if info.finished == "early":
-                say(f"The run in {self.path} is finished: its validation loss stopped falling. {self._ways_on()}")
-            elif checkpoints(self.checkpoints):
-                key = "train.max_steps" if run.config.train.max_steps else "train.epochs"
-                say(f"The run in {self.path} is finished. Raise {key} to train it longer.")
-            else:
-                say(f"The run in {self.path} is finished. {self._ways_on()}")
+            say(self.notice_of_end(run.config))
             return self.path
         if (info.finished or self.adapter.exists()) and not checkpoints(self.checkpoints):
             advice = f"{damage} Or start anew with --restart." if damage else self._ways_on()
@@ -117,6 +111,14 @@ class RunDirectory:
         if has_ended:
             say(f"{damage} It is made again from the last checkpoint.")
         return None
+
+    def notice_of_end(self, config: Config) -> str:
+        if self.info and self.info.finished == "early":
+            return f"The run in {self.path} is finished: its validation loss stopped falling. {self._ways_on()}"
+        if not checkpoints(self.checkpoints):
+            return f"The run in {self.path} is finished. {self._ways_on()}"
+        key = "train.max_steps" if config.train.max_steps else "train.epochs"
+        return f"The run in {self.path} is finished. Raise {key} to train it longer."
 
     def _damage(self) -> str | None:
         adapter = Repo(str(self.adapter.resolve()))

@@ -8,8 +8,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ValidationError
 
-from qlora_kit.config import Config
-from qlora_kit.data.corpus import TEXT_WINDOW
+from qlora_kit.config import TEXT_WINDOW, Config
 from qlora_kit.errors import UserError
 from qlora_kit.runs.provenance import check_format
 

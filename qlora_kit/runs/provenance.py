@@ -1,5 +1,7 @@
 """What a trained model's folder says of its origin, in `qlora_kit.json`, and whether that still holds."""
 
+__lazy_modules__ = ["qlora_kit.adapters.attaching", "qlora_kit.weights.base"]
+
 import hashlib
 from pathlib import Path
 from typing import Any

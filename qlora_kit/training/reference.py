@@ -1,5 +1,7 @@
 """The model as it was before training, which DPO and KTO measure against. It differs only in its adapter."""
 
+__lazy_modules__ = ["qlora_kit.engine.engine", "qlora_kit.training.optimizer"]
+
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 

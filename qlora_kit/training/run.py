@@ -1,14 +1,18 @@
 """What `train` returns."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from qlora_kit.console import counted, printable
-from qlora_kit.evaluation.results import Evaluation
 from qlora_kit.runs.checkpoints import checkpoints
 from qlora_kit.runs.identity import read_info
 from qlora_kit.runs.metrics import read_metrics
+
+if TYPE_CHECKING:  # a finished run is shown without PyTorch
+    from qlora_kit.evaluation.results import Evaluation
 
 
 def last_step(folder: Path) -> int:

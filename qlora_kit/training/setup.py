@@ -1,5 +1,7 @@
 """Everything about a run that is known before weights load. `train`, `plan` and `inspect` all start here."""
 
+__lazy_modules__ = ["peft.utils.other"]
+
 import json
 import math
 from collections import Counter

@@ -25,6 +25,7 @@ from qlora_kit.runs.directory import RunDirectory
 from qlora_kit.runs.handover import write_beside_weights
 from qlora_kit.runs.metrics import repair_metrics
 from qlora_kit.runs.provenance import Provenance
+from qlora_kit.runs.receipt import Receipt
 from qlora_kit.training.calibrating import codes_for_run
 from qlora_kit.training.loop import Loop
 from qlora_kit.training.optimizer import Optimizer
@@ -35,7 +36,7 @@ from qlora_kit.training.tracking import Tracker
 from qlora_kit.weights.loading import load_model
 
 
-def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
+def train(config: Config, restart: bool, lender: LoadedModel | None, receipt: Receipt) -> Run:
     ranks, directory = Ranks.launched(config.train.shard_base), RunDirectory(Path(config.output_dir))
     with ExitStack() as stack:
         stack.callback(release_memory)
@@ -49,6 +50,8 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
         if finished := ranks.from_main(directory.finished(setup.identity()) if ranks.is_main else None):
             if ranks.is_main:
                 repair_metrics(finished, last_step(finished))
+            if ranks.is_main and finished == directory.path:
+                receipt.write(directory.notice_of_end(config))
             return Run(finished)
         run = Run(directory.path)
         if ranks.in_lockstep and config.tasks:
@@ -83,6 +86,8 @@ def train(config: Config, restart: bool, lender: LoadedModel | None) -> Run:
         if ending == "interrupted":
             say(f"Saved at step {loop.progress.step:,}. Run the same command again to resume.")
             raise KeyboardInterrupt
+        if ranks.is_main:
+            receipt.write(directory.notice_of_end(config))
         if ranks.is_main and not ranks.in_lockstep:
             if loop.reference and setup.start:
                 run.compared_with, untuned = "before", loop.reference.as_at_the_start()

@@ -1,5 +1,7 @@
 """The formats that a checkpoint's weights come in. The libraries decode them; this file says which one to call."""
 
+__lazy_modules__ = ["bitsandbytes.functional"]
+
 import math
 from collections.abc import Mapping
 from functools import cache

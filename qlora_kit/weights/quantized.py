@@ -1,5 +1,7 @@
 """Weights in a stored format, and the linear layers that hold them. All other code sees only `QuantizedWeight`."""
 
+__lazy_modules__ = ["bitsandbytes.functional", "bitsandbytes.nn"]
+
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext

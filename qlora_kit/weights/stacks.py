@@ -1,5 +1,7 @@
 """One matrix for each of a layer's experts, in a stored format. Any few of them can be decompressed by themselves."""
 
+__lazy_modules__ = ["bitsandbytes.functional"]
+
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
