@@ -16,6 +16,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 
 from qlora_kit.console import say
+from qlora_kit.process.threads import sleep_if_busy
 
 # A CPU's bfloat16 products keep a compiled kernel for each shape that they meet, in two caches of 1,024 entries.
 # Packs never stop bringing new shapes, so the caches are cut to what one pass needs. Both are sized at first use.
@@ -67,6 +68,7 @@ def _libraries_started() -> Iterator[None]:
         return
     if sys.stderr.isatty():
         say("Starting PyTorch.")
+    sleep_if_busy()
     gc.disable()
     try:
         import_module("transformers.modeling_utils")
