@@ -28,6 +28,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 from qlora_kit.kernels.dora import lengths
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.quantized import shapes_only
 
 WEIGHTS = "adapter_model.safetensors"
 
@@ -208,7 +209,7 @@ def _attach(
     model: nn.Module, config: LoraConfig, base: Base, weights: dict[str, torch.Tensor], dropout: float
 ) -> PeftModel:
     config.lora_dropout = 0 if config.target_parameters else dropout  # PEFT refuses the two together
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), shapes_only(model, base.backend.device):
         warnings.filterwarnings("ignore", ".*(tie_word_embeddings|base_model_name_or_path|fan_in_fan_out).*")
         tuned = get_peft_model(model, config, revision=base.repo.revision)
     tuned.own_weights = OwnWeights(tuned, weights)

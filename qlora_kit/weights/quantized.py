@@ -3,8 +3,8 @@
 __lazy_modules__ = ["bitsandbytes.functional", "bitsandbytes.nn"]
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -92,14 +92,28 @@ class QuantizedLinear(nn.Linear):
         super().__init__(in_features, out_features, bias=False, device="meta")
         del self.weight
         self.quantized, self.bias, self.dtype = quantized, like.bias, like.weight.dtype
+        self.blank: Tensor | None = None
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight" and "quantized" in vars(self):
-            return self.quantized.as_attribute().to(self.dtype)
+            return self.quantized.as_attribute().to(self.dtype) if self.blank is None else self.blank
         return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
         return project(x, [frozen_projection(self)])[0]
+
+
+@contextmanager
+def shapes_only(model: nn.Module, device: torch.device) -> Iterator[None]:
+    """PEFT reads each layer's `weight` a dozen times for its shape and device. That need not decompress it."""
+    layers = [layer for layer in model.modules() if isinstance(layer, QuantizedLinear)]
+    for layer in layers:
+        layer.blank = torch.zeros((), dtype=layer.dtype, device=device).expand(layer.out_features, layer.in_features)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            layer.blank = None
 
 
 def quantized_weight(layer: nn.Module) -> QuantizedWeight | None:

@@ -9,6 +9,9 @@ from safetensors.torch import load_file, save_file
 
 import qlora_kit
 from qlora_kit import UserError
+from qlora_kit.adapters.attaching import new_adapter
+from qlora_kit.config import Lora
+from qlora_kit.weights.quantized import Encoded
 
 import tiny
 from compressed import check_gradients, compress, dense_twin
@@ -118,3 +121,10 @@ def test_an_unreadable_format_is_refused_from_its_config_alone(original, config,
     edit_config(tmp_path / "model", lambda _: settings)
     with pytest.raises(UserError, match=name):
         qlora_kit.train(config, f"model={tmp_path / 'model'}")
+
+
+def test_attaching_an_adapter_decompresses_nothing(original, tmp_path, monkeypatch):
+    model = qlora_kit.load(compress(original, tmp_path / "checkpoint", {"FP8_DYNAMIC": ["Linear"]}))
+    monkeypatch.setattr(Encoded, "dense", lambda _: pytest.fail("decompressed"))
+    tuned = new_adapter(model.model, model.base, Lora(), [], seed=0)
+    assert any(parameter.requires_grad for parameter in tuned.parameters())
