@@ -3,6 +3,7 @@
 import fcntl
 import os
 import shutil
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,13 @@ def staged(path: Path) -> Iterator[Path]:
             _flush(written)
         os.replace(stage, path)
         _flush(path.parent)
+
+
+def start_flushing(path: Path) -> None:
+    """A large file then goes to the disk while the next is made, and `staged` has less to wait for."""
+    if sys.platform == "linux":
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def sweep(folder: Path) -> None:

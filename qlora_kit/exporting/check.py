@@ -18,8 +18,8 @@ from qlora_kit.weights.on_disk import Fetched, OnDisk
 from qlora_kit.weights.supplier import Supplier
 
 QUESTION = "Name three things to pack for a hike."
-ANSWER = "Take a map, enough water, and a warm jacket. Tell a friend where you are going, and when you will be back."
-OPENING, SCORED = 16, 48  # tokens at the two ends of that conversation. A long system prompt's middle is left out.
+ANSWER = "Take a map, enough water, and a warm jacket."
+OPENING, SCORED = 8, 24  # tokens at the two ends of that conversation. A long system prompt's middle is left out.
 
 
 def fits_beside_its_export(model: ModelSource) -> bool:

@@ -1,5 +1,6 @@
 """`qlora-kit export`: check the destination, write beside it, read it back, and only then give it its name."""
 
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -15,9 +16,11 @@ from qlora_kit.exporting.modelfile import modelfile
 from qlora_kit.exporting.rows import find_rows
 from qlora_kit.exporting.standard import write_adapter, write_standard
 from qlora_kit.models import ModelSource
+from qlora_kit.process.heap import heap_held_to
 from qlora_kit.runs.handover import without_paths, write_beside_weights
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.finding import need_gguf
+from qlora_kit.weights.shards import SHARD_BYTES
 
 
 @dataclass
@@ -70,7 +73,7 @@ def export(
             write_beside_weights(stage, model.base, model.chat, provenance)
         return Export(destination, _bytes_in(destination), None, is_adapter=True)
 
-    with atomic.staged(destination.resolve()) as stage, TemporaryDirectory(dir=stage.parent) as scratch:
+    with atomic.staged(destination.resolve()) as stage, TemporaryDirectory(dir=stage.parent) as scratch, _room(model):
         merged, kind = Merged(model, onto_original, Path(scratch)), gguf_type if format == "gguf" else format
         rows = find_rows(model, data, how) if is_low_bit else None
         if not is_file:
@@ -106,6 +109,13 @@ def export(
     if beside:
         atomic.write_text(beside, for_ollama)
     return Export(destination, _bytes_in(destination), kl, held_out=len(held_out or ()))
+
+
+def _room(model: ModelSource) -> AbstractContextManager[None]:
+    """For one matrix's temporaries. Handing them back after each would take as long as the work on them."""
+    widest = max((layer.weight.numel() for layer in model.base.linears.values()), default=0)
+    ceiling = model.base.backend.used_memory() + 2 * SHARD_BYTES + 16 * 4 * widest
+    return heap_held_to(lambda: ceiling)
 
 
 def _bytes_in(path: Path) -> int:

@@ -5,6 +5,7 @@ levels. Double quantization then stores the absmaxes in 8 bits, in blocks of 256
 """
 
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -55,17 +56,21 @@ def _nearest_levels(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
     """The bits that bitsandbytes gives on CPU, where its binary search is several times slower than 15 comparisons."""
     order = levels.argsort()
     midpoints = ((levels[order[:-1]] + levels[order[1:]]) / 2).numpy()
-    absmax, packed = torch.empty(len(blocks)), np.empty((len(blocks), blocks.shape[1] // 2), np.uint8)
-    step = max(1, CACHED // blocks.shape[1])
-    for rows in (slice(start, start + step) for start in range(0, len(blocks), step)):
-        part = blocks[rows].float()
-        absmax[rows] = part.abs().amax(1)
-        scaled = (part * (1 / absmax[rows, None].clamp(min=1e-38))).numpy()
+    absmax = torch.maximum(blocks.amax(1), -blocks.amin(1)).float().abs_()
+    weights, scales = blocks.float().numpy(), (1 / absmax[:, None].clamp(min=1e-38)).numpy()
+    packed, step = np.empty((len(blocks), blocks.shape[1] // 2), np.uint8), max(1, CACHED // blocks.shape[1])
+
+    def round_rows(start: int) -> None:
+        rows = slice(start, start + step)
+        scaled = weights[rows] * scales[rows]
         ranks = np.zeros(scaled.shape, np.uint8)
         for midpoint in midpoints:
             ranks += (scaled > midpoint).view(np.uint8)
         pairs = ranks.view("<u2")
         packed[rows] = pairs << 4 | pairs >> 8
+
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        list(pool.map(round_rows, range(0, len(blocks), step)))
     if not order.equal(torch.arange(16)):  # FP4's codes are not in the order of its levels
         packed = (order[:, None] << 4 | order).flatten().byte().numpy()[packed]
     return torch.from_numpy(packed).view(-1, 1), absmax

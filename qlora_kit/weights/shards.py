@@ -6,6 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import Tensor
 
+from qlora_kit import atomic
 from qlora_kit.hub import SHARD_INDEX
 
 SHARD_BYTES = 2**27
@@ -26,7 +27,9 @@ class Shards:
         self.total += sizes[1]
 
     def _write(self) -> None:
-        save_file(self._waiting, self.folder / f"shard-{len(self._written)}", {"format": "pt"})
+        path = self.folder / f"shard-{len(self._written)}"
+        save_file(self._waiting, path, {"format": "pt"})
+        atomic.start_flushing(path)
         self._written.append(list(self._waiting))
         self._waiting = {}
 
