@@ -89,6 +89,10 @@ class Backend(ABC):
     def batched_product(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.bmm(a, b)
 
+    def product_of_few_rows(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """x W' + b, in generation."""
+        return torch.nn.functional.linear(x, weight, bias)
+
     def cache_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Of a model's keys and values, so that `float_product` can read them."""
         return torch.float32
@@ -153,6 +157,13 @@ class Cpu(Backend):
         for left, right, out in zip(a, b, result, strict=True):
             torch.mm(left, right, out=out)
         return result
+
+    def product_of_few_rows(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """With a weight that outgrows the cache, MKL is up to three times as fast if that is the first factor."""
+        if weight.dtype != torch.float32 or weight.numel() < 2**22:
+            return super().product_of_few_rows(x, weight, bias)
+        y = (weight @ x.reshape(-1, x.shape[-1]).T).T.contiguous().view(*x.shape[:-1], -1)
+        return y if bias is None else y.add_(bias)
 
     @contextmanager
     def reading_factors_as(self, dtype: torch.dtype) -> Iterator[None]:

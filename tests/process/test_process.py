@@ -1,12 +1,14 @@
+import os
 import subprocess
 import sys
 from importlib.metadata import distributions
 
 import pytest
+import torch
 from bitsandbytes.functional import has_avx512bf16
 
 from qlora_kit.backend import backend_of
-from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT, container
+from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT, container, threads
 
 
 @pytest.mark.skipif(not has_avx512bf16(), reason="only a CPU with bfloat16 compiles a kernel for each shape")
@@ -70,3 +72,21 @@ print("restored:", sys.modules["kernels"] is kernels)
         pytest.skip("needs the kernels package")
     printed = subprocess.check_output([sys.executable, "-c", program], text=True)
     assert printed.splitlines() == ["hidden: True", "restored: True"]
+
+
+@pytest.mark.parametrize(
+    ("percents", "own", "expected"),
+    [([10, 0], None, None), ([100, 5], None, "PASSIVE"), ([100, 5, 0, 0], None, None), ([100, 5], "ACTIVE", "ACTIVE")],
+)
+def test_threads_sleep_only_if_other_work_leaves_too_few_cores(monkeypatch, percents, own, expected):
+    monkeypatch.setattr(os, "environ", {"OMP_WAIT_POLICY": own} if own else {})
+    monkeypatch.setattr("psutil.cpu_percent", lambda *_, **__: percents)
+    monkeypatch.setattr("psutil.cpu_count", lambda logical: 2)
+    threads.sleep_if_busy()
+    assert os.environ.get("OMP_WAIT_POLICY") == expected
+
+
+def test_the_product_of_few_rows_with_a_wide_weight():
+    x, weight, bias = torch.randn(2, 3, 2048), torch.randn(2050, 2048), torch.randn(2050)
+    expected = x.double() @ weight.double().T + bias
+    assert torch.allclose(backend_of("cpu").product_of_few_rows(x, weight, bias).double(), expected, atol=1e-3)

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 
 import torch
 from peft.tuners.lora import LoraLayer
-from torch import nn
+from torch import Tensor, nn
 
 from qlora_kit.adapters.applying import is_projection
 from qlora_kit.adapters.merging import merged_weight
+from qlora_kit.backend import backend_of
 from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.engine.standins import Swap, swapped
 from qlora_kit.weights.quantized import dense_weight
@@ -28,12 +29,16 @@ def decompressed(model: nn.Module, budget: Budget) -> Iterator[None]:
     weights = sum(getattr(layer, "in_features", 0) * getattr(layer, "out_features", 0) for _, _, layer in layers)
     if not budget.can_spare(weights * dtype.itemsize):
         layers = []
-    with swapped(Swap(parent, name, _dense(layer, dtype)) for parent, name, layer in layers):
+    with swapped(Swap(parent, name, _Dense(layer, dtype)) for parent, name, layer in layers):
         yield
 
 
-def _dense(layer: nn.Module, dtype: torch.dtype) -> nn.Linear:
-    frozen, linear = getattr(layer, "base_layer", layer), nn.Linear(1, 1, device="meta")
-    linear.weight = nn.Parameter(merged_weight(layer, dense_weight(frozen, dtype)).to(dtype), False)
-    linear.bias = frozen.bias
-    return linear
+class _Dense(nn.Linear):
+    def __init__(self, layer: nn.Module, dtype: torch.dtype):
+        super().__init__(1, 1, device="meta")
+        frozen = getattr(layer, "base_layer", layer)
+        self.weight = nn.Parameter(merged_weight(layer, dense_weight(frozen, dtype)).to(dtype), False)
+        self.bias = frozen.bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return backend_of(x.device).product_of_few_rows(x, self.weight, self.bias)
