@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -88,8 +88,10 @@ def _columns_of_run(source: Source, model: ModelSource, ignore: list[str], has_a
     if not own or suffix(Path(source.path)) in DOCUMENTS:
         return plain
     for columns in own:
-        if columns.fit(headers_of(source, columns.count_in)):
-            return columns
+        if columns.fit(headers := headers_of(source, columns.count_in)):
+            # A run on preferences is also tested on files that have only right answers.
+            absent = columns.missing(headers).keys() & {"rejected", "label"}
+            return replace(columns, named={name: spec for name, spec in columns.named.items() if name not in absent})
     headers = headers_of(source, plain.count_in)
     is_clear = has_answers and plain.fit(headers) and "text" not in plain.layout(headers).shape
     partly_there = [columns for columns in own if not headers or columns.reads_any(headers)]

@@ -118,6 +118,9 @@ class TrainingSetup:
         systems = {system for store in stores for system in store.systems}
         is_shared = len(systems) == 1 and len(self.train) > 1  # by every conversation
         toolsets = {tools for store in stores for tools in store.toolsets}
+        columns, source_columns = data.columns, [source.columns for source in data.train if source.columns]
+        if self.parent and not (columns or source_columns):  # files for the first run still suit this one
+            columns, source_columns = self.parent.columns, self.parent.source_columns
         return Provenance.of(
             self.base,
             system=data.system or (min(systems) if is_shared else None) or None,
@@ -125,8 +128,8 @@ class TrainingSetup:
             has_conversations=bool(systems or (self.parent and self.parent.has_conversations)),
             needs_repairs=any(store.needs_repairs for store in stores)
             or bool(self.parent and self.parent.needs_repairs),
-            columns=data.columns,
-            source_columns=[source.columns for source in data.train if source.columns],
+            columns=columns,
+            source_columns=source_columns,
             ignore=data.ignore,
             step=step,
         )

@@ -148,3 +148,23 @@ def test_a_bad_row_is_refused_before_weights_load(family, tmp_path, monkeypatch,
 def test_a_second_writer_is_refused(model, tmp_path):
     with PredictionFile(tmp_path / "out.csv", [], {}), pytest.raises(UserError, match="Another process"):
         qlora_kit.predict(model, PROMPTS, tmp_path / "out.csv")
+
+
+@pytest.mark.parametrize("has_own_columns", [False, True])
+def test_a_run_continued_with_preferences_reads_the_first_runs_files(config, tmp_path, has_own_columns):
+    rows = [{"Topic": "card", "Message": text, "Intent": "lost"} for text in tiny.sentences(4)]
+    sheet, columns = (
+        tiny.write_jsonl(tmp_path / "sheet.jsonl", rows),
+        {"prompt": "{Topic}: {Message}", "completion": "Intent"},
+    )
+    config["data"] = {"train": sheet, "columns": columns}
+    first = qlora_kit.train(config)
+    config["data"] = {"train": tiny.preferences(4)}
+    if has_own_columns:
+        config["data"] = {
+            "train": [row | {"Guess": "late"} for row in rows],
+            "columns": columns | {"rejected": "Guess"},
+        }
+    second = qlora_kit.train(config, f"lora.init_from={first.path}", f"output_dir={tmp_path}/second")
+    examples = qlora_kit.eval(second, sheet, with_base=False, max_new_tokens=2).tuned["sheet"].examples
+    assert [example["prompt"] for example in examples] == [f"card: {row['Message']}" for row in rows]
