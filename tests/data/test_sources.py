@@ -64,6 +64,7 @@ def test_a_spreadsheet_reads_as_it_is_shown(marked, tmp_path):
         book.active.append(["NA", value])
         book.active.cell(book.active.max_row, 2).number_format = shown
     book.create_sheet("Blank")
+    book.create_sheet("Read me").append(["Exported on Monday."])
     book.save(tmp_path / "a.xlsx")
     assert marked("a.xlsx") == [f"U:NA¶A:⟦{text}¶⟧" for text in ("007", "12.50", "25%", "0.3", "2026-03-01")]
 

@@ -4,6 +4,7 @@ import csv
 import re
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from datetime import datetime, time
 from itertools import chain, islice
 from pathlib import Path
@@ -49,8 +50,13 @@ def read_sheet(path: Path, name: str | None, check: HeaderCheck) -> Rows:
         for s in book.worksheets
         if s.title == name or (s.sheet_state == "visible" and any(map(any, s.values)))
     }
+    if not name and len(sheets) > 1:
+        sheets = {title: sheet for title, sheet in sheets.items() if not _is_notes(sheet, check)} or sheets
     if name not in sheets and (name or len(sheets) > 1):
-        raise UserError(f"choose one of its sheets with `subset`, such as data.train.subset=NAME: {', '.join(sheets)}.")
+        raise UserError(
+            f"save one of its sheets as a file of its own, or choose it with `subset`, such as data.train.subset=NAME: "
+            f"{', '.join(sheets)}."
+        )
     for sheet in [sheets[name]] if name else sheets.values():
         sheet.reset_dimensions()  # some programs state them wrongly
         records = enumerate(([_shown(cell) for cell in cells] for cells in sheet.iter_rows()), 1)
@@ -62,6 +68,16 @@ def read_sheet(path: Path, name: str | None, check: HeaderCheck) -> Rows:
         )
         yield from _named(padded, header, "")
     book.close()
+
+
+def _is_notes(sheet: Any, check: HeaderCheck) -> bool:
+    """Such as a "Read me": one cell to a row, and none of them a header."""
+    rows = [[str(value) for value in values if value is not None] for values in islice(sheet.values, HEADER_WITHIN)]
+    for cells in rows:
+        with suppress(UserError):
+            if len(cells) > 1 or check(cells):
+                return False
+    return True
 
 
 def _shown(cell: Any) -> str:
