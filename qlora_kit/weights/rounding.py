@@ -69,8 +69,11 @@ def _nearest_levels(blocks: Tensor, levels: Tensor) -> tuple[Tensor, Tensor]:
         pairs = ranks.view("<u2")
         packed[rows] = pairs << 4 | pairs >> 8
 
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(round_rows, range(0, len(blocks), step)))
+    if len(blocks) <= step:
+        round_rows(0)
+    else:
+        with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+            list(pool.map(round_rows, range(0, len(blocks), step)))
     if not order.equal(torch.arange(16)):  # FP4's codes are not in the order of its levels
         packed = (order[:, None] << 4 | order).flatten().byte().numpy()[packed]
     return torch.from_numpy(packed).view(-1, 1), absmax
