@@ -1,10 +1,12 @@
 """Runs contenders in turn on the same work, and reports them side by side."""
 
 import json
+import shutil
 import subprocess
 import sys
 import time
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 RESULTS = Path(__file__).parent / "results"
@@ -40,6 +42,7 @@ class Race:
     def run(self, name: str, python: str = sys.executable) -> dict[str, Any] | None:
         """Speed is over the steps after the warm-up. A contender that fails is reported, and the race goes on."""
         metrics, log = self.folder / name / "metrics.jsonl", self.folder / f"{name}.log"
+        shutil.rmtree(self.folder / name, ignore_errors=True)  # of an earlier round
         start, first_step = time.monotonic(), None
         with log.open("w") as file:
             process = subprocess.Popen(self._command(name, python), stdout=file, stderr=file, cwd=self.folder)
@@ -79,6 +82,14 @@ class Race:
         )
         self._save(result)
         return result
+
+    def show_medians(self, rounds: list[list[dict[str, Any] | None]]) -> None:
+        speeds = {}
+        for results in zip(*rounds, strict=True):
+            if done := [result for result in results if result]:
+                speeds[done[0]["contender"]] = median(result["tokens_per_second"] for result in done)
+        for name, speed in speeds.items():
+            print(f"{'median of ' + name:34}{speed:8,.0f}{next(iter(speeds.values())) / speed:13.2f}x", flush=True)
 
     def _save(self, result: dict[str, Any]) -> None:
         RESULTS.mkdir(exist_ok=True)

@@ -33,23 +33,24 @@ def stock(model: str, run: str) -> Any:
     return PeftModel.from_pretrained(base, f"{run}/adapter")
 
 
-def peft_export(model: str, run: str, onto: str) -> None:
+def peft_export(model: str, run: str) -> None:
     from peft import PeftModel
     from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
     nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True)
-    options = {} if onto == "original" else {"quantization_config": nf4}
-    base = AutoModelForCausalLM.from_pretrained(model, dtype="bfloat16", device_map={"": "cpu"}, **options)
+    base = AutoModelForCausalLM.from_pretrained(
+        model, dtype="bfloat16", device_map={"": "cpu"}, quantization_config=nf4
+    )
     with tempfile.TemporaryDirectory() as folder:
-        merged = PeftModel.from_pretrained(base.dequantize() if options else base, f"{run}/adapter").merge_and_unload()
+        merged = PeftModel.from_pretrained(base.dequantize(), f"{run}/adapter").merge_and_unload()
         merged.save_pretrained(folder, save_original_format=False)
 
 
-def kit_export(run: str, onto: str, check: bool) -> float | None:
+def kit_export(run: str, check: bool) -> float | None:
     import qlora_kit
 
     with tempfile.TemporaryDirectory() as folder:
-        return qlora_kit.export(run, folder, onto=onto, check=check).kl
+        return qlora_kit.export(run, folder, check=check).kl
 
 
 def peft_generate(model: str, run: str) -> float:
@@ -80,11 +81,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as run:
         measure(make_run, model, run)
         for name, function, *arguments in [
-            ("export: kit", kit_export, run, "dequantized", False),
-            ("export: PEFT", peft_export, model, run, "dequantized"),
-            ("export onto the original: kit", kit_export, run, "original", False),
-            ("export onto the original: PEFT", peft_export, model, run, "original"),
-            ("export and read back (KL): kit", kit_export, run, "dequantized", True),
+            ("export and read back (KL): kit", kit_export, run, True),
+            ("export: PEFT", peft_export, model, run),
+            ("export without the check: kit", kit_export, run, False),
             ("generate (tokens/s): kit", kit_generate, run),
             ("generate (tokens/s): PEFT", peft_generate, model, run),
         ]:

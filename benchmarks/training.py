@@ -14,7 +14,7 @@ from typing import Any
 from race import Race, settings
 from shapes import SHAPES, write_for_text
 
-WORKLOADS = ("gsm8k", "banking77", "glaive", "text")
+WORKLOADS = ("gsm8k", "banking77", "glaive", "text", "instructions")
 
 
 def find(data: Path, name: str) -> Path:
@@ -38,6 +38,8 @@ def banking77(data: Path, split: str, folder: Path, with_labels: bool = True) ->
 def workload(name: str, data: Path, folder: Path) -> dict[str, Any]:
     if name == "banking77":
         return banking77(data, "train", folder)
+    if name == "instructions":
+        return {"train": str(find(data, "polite_preferences.json")), "ignore": ["chosen", "rejected"]}
     if name == "text":
         return {"train": str(find(data, "wikitext2_test.txt")), "max_length": 2048}
     return {"train": str(find(data, "gsm8k_train.jsonl" if name == "gsm8k" else "glaive_toolcall_en_demo.json"))}
@@ -53,6 +55,7 @@ def main() -> None:
     parser.add_argument("--lean", action="store_true", help="add TRL's leanest setting, and the kit held to its peak")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a shape in shapes.py")
     parser.add_argument("--steps", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=1, help="of all the contenders in turn")
     parser.add_argument("--rank", type=int, default=16)
     parser.add_argument("--batch", type=int, help="examples a step; default: 8, and 2 windows of text")
     args = parser.parse_args()
@@ -62,8 +65,9 @@ def main() -> None:
             model = write_for_text(args.model, Path(folder, "model")) if args.model in SHAPES else args.model
             config = settings(model, workload(name, args.data, Path(folder)), batch, args.steps, args.rank)
             race = Race(f"{name}, {args.model}, rank {args.rank}, {args.steps} steps of {batch}", Path(folder), config)
-            for contender in args.contenders:
-                race.run(contender)
+            rounds = [[race.run(contender) for contender in args.contenders] for _ in range(args.rounds)]
+            if args.rounds > 1:
+                race.show_medians(rounds)
             if args.lean and (leanest := race.run("trl:leanest")):
                 race.run(f"kit:train.memory_limit={leanest['peak_bytes']}")
 

@@ -29,12 +29,19 @@ def cases(data: Path, folder: Path, scale: int) -> dict[str, tuple[list[object],
         train = {"batch_size": 4, "max_steps": 2 * scale, "samples": 0}
         values = {"model": MODEL, "output_dir": str(folder / config.stem), "data": {"train": str(rows)}, "train": train}
         config.write_text(json.dumps(values))
+    orders = folder / "orders.jsonl"
+    orders.write_text("".join(json.dumps({"prompt": f"Count to {n + 20}."}) + "\n" for n in range(16 * scale)))
     run, piqa, few = folder / "cli", find(data, "piqa.jsonl"), 16 * scale
     return {
         "inspect": ([cli], partial(qlora_kit.inspect, api)),
         "plan": ([cli], partial(qlora_kit.plan, api)),
         "train": ([cli], partial(qlora_kit.train, api)),
+        "train, finished": ([cli], partial(qlora_kit.train, api)),
         "eval": ([run, "--tasks", piqa, "--limit", few], partial(qlora_kit.eval, run, [piqa], limit=few)),
+        "predict": (
+            [run, "--data", orders, "--out", folder / "one.csv", "--max-new-tokens", 16],
+            partial(qlora_kit.predict, run, orders, folder / "other.csv", max_new_tokens=16),
+        ),
         "compare": ([MODEL, run, "--data", text], partial(qlora_kit.compare, MODEL, run, text)),
         "chat": (
             [MODEL, "--prompt", STORY, "--max-new-tokens", few],
@@ -49,16 +56,16 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
     qlora_kit.load(MODEL)  # the functions are timed with the libraries already imported
-    print("verb     size  command s  function s")
+    print("verb            size  command s  function s")
     for scale in (1, 10):
         with tempfile.TemporaryDirectory() as folder:
             for verb, (words, function) in cases(data, Path(folder), scale).items():
                 start = time.monotonic()
-                command = [sys.executable, "-m", "qlora_kit", verb, *map(str, words)]
+                command = [sys.executable, "-m", "qlora_kit", verb.partition(",")[0], *map(str, words)]
                 subprocess.run(command, check=True, capture_output=True)
                 middle = time.monotonic()
                 str(function())
-                print(f"{verb:9}{scale:3}x{middle - start:11.1f}{time.monotonic() - middle:12.1f}", flush=True)
+                print(f"{verb:16}{scale:3}x{middle - start:11.1f}{time.monotonic() - middle:12.1f}", flush=True)
 
 
 if __name__ == "__main__":
