@@ -10,7 +10,8 @@ import torch
 
 pytestmark = pytest.mark.skipif(not torch.backends.cuda.is_built(), reason="needs the CUDA build of torch")
 PROGRAM = """
-import json, os, pathlib, sys
+import gc, json, os, pathlib, sys
+gc.set_threshold(1_000_000)  # or a third of the time goes into searching the libraries for garbage
 del os.environ["CUDA_VISIBLE_DEVICES"]
 import rehearsal
 install = rehearsal.Watch.install
