@@ -76,10 +76,6 @@ SCENES = {
     "rounding": Scene("Qwen3-1.7B", "chat", 8, cards=("T4", "4090"), overrides=(CALIBRATED, f"{LIMIT}=3GiB")),
     "pairs": Scene("Qwen3-1.7B", "pairs", 12, is_long_run=True, cards=("T4", "H100"), waits=2),  # one for the reference
     "dora": Scene("Qwen3-1.7B", "chat", cards=("T4", "H100"), overrides=("lora.dora=true",)),
-    "int8": Scene("Qwen3-1.7B", "chat", 8, cards=("T4", "4090"), overrides=("quantization.products=int8",)),
-    "int8 compiled": Scene(
-        "Qwen3-0.6B", "shared", 12, True, cards=("H100",), overrides=("quantization.products=int8",)
-    ),
     "capped": Scene("Gemma-2-2B", "chat", cards=("T4", "4090")),
 }
 

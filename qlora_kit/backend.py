@@ -47,7 +47,6 @@ class Backend(ABC):
     has_fused_norm: bool
     is_asynchronous: bool  # so launches cost time, and compiled kernels and graphs can repay making them
     capability: tuple[int, int] | None = None  # CUDA's compute capability
-    largest_input_code: int = 127  # that `integer_product` takes in x
     is_present: bool = True  # a GPU can be planned for without being here
 
     def __init__(self, device: torch.device):
@@ -90,12 +89,6 @@ class Backend(ABC):
     def batched_product(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.bmm(a, b)
 
-    def integer_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """x W', of 8-bit integers."""
-        if len(x) <= 16:  # which CUDA refuses
-            return torch._int_mm(torch.nn.functional.pad(x, (0, 0, 0, 32 - len(x))), weight.T)[: len(x)]
-        return torch._int_mm(x, weight.T)
-
     def product_of_few_rows(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """x W' + b, in generation."""
         return torch.nn.functional.linear(x, weight, bias)
@@ -121,20 +114,12 @@ class Cpu(Backend):
     least_slack, wanted_slack = 1.16, 1.23  # memory that is handed back must be faulted in again
     has_own_memory = has_fused_norm = is_asynchronous = False
 
-    def __init__(self, device: torch.device):
-        super().__init__(device)
-        self.features = torch.cpu.get_capabilities()
-        self.lacks_vnni = self.features.get("avx2") and not self.features.get("avx512_vnni")
-        # AVX2 adds two products in 16 bits, so one factor must do with 7. Not the weights: their errors are the same
-        # in every step, so an adapter would learn to rely on them.
-        if self.lacks_vnni:
-            self.largest_input_code = 63
-
     def describe(self) -> str:
         return f"CPU, {torch.get_num_threads()} threads"
 
     def default_dtype(self, model_type: str) -> torch.dtype:
-        return torch.bfloat16 if self.features.get("avx512_bf16") else torch.float32  # emulated, it is ten times slower
+        is_native = torch.cpu.get_capabilities().get("avx512_bf16")  # emulated, it is ten times slower
+        return torch.bfloat16 if is_native else torch.float32
 
     def used_memory(self) -> int:
         return psutil.Process().memory_info().rss
@@ -172,15 +157,6 @@ class Cpu(Backend):
         for left, right, out in zip(a, b, result, strict=True):
             torch.mm(left, right, out=out)
         return result
-
-    def integer_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Without VNNI, PyTorch's own is a plain loop. oneDNN's takes x without signs, as 64 more."""
-        if not self.lacks_vnni:
-            return super().integer_product(x, weight)
-        packed, unsigned = torch.ops.onednn.qlinear_prepack(weight, x.shape), (x + 64).view(torch.uint8)
-        unscaled = torch.ones(1), torch.zeros(1, dtype=torch.long)
-        as_floats = None, 1.0, 0, torch.float32, "none", (), ""  # no bias, no scale and no activation
-        return torch.ops.onednn.qlinear_pointwise(unsigned, 1.0, 64, packed, *unscaled, *as_floats)
 
     def product_of_few_rows(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         """With a weight that outgrows the cache, MKL is up to three times as fast if that is the first factor."""

@@ -78,7 +78,6 @@ class Quantization(Section):
     block_size: Literal[32, 64, 128, 256, 512, 1024, 2048, 4096] = 64
     double_quant: bool = True
     rounding: Literal["nearest", "calibrated"] = "nearest"
-    products: Literal["exact", "int8"] = "exact"
     compute_dtype: ComputeDtype = "auto"
 
 

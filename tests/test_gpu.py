@@ -119,16 +119,6 @@ def test_preferences_and_dora_in_16_bits_follow_float32(config, setting):
 
 
 @gpu
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_products_in_8_bits_follow_the_exact_ones(config, capsys, dtype):
-    config["train"]["optimizer"], config["quantization"]["compute_dtype"] = "adamw", dtype
-    expected = losses(qlora_kit.train(config))
-    got = losses(qlora_kit.train(config, "quantization.products=int8", restart=True))
-    assert got != expected and got == pytest.approx(expected, rel=0.02)
-    assert "Going on without" not in capsys.readouterr().err
-
-
-@gpu
 @pytest.mark.parametrize("name", ["llama", "gemma2", "moe", "hybrid"])
 def test_generation(family, name):
     engine = qlora_kit.load(family(name)[1], quantization="nf4", dtype="float32").engine

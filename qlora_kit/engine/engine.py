@@ -116,7 +116,7 @@ class Engine:
             path, graph = self.path_for(pack), None
             if path.can_record and not recomputation.layers:
                 graph = next((graph for graph in self.graphs if graph.holds(pack)), None)
-            work = path.work(pack, recomputation, dropout, graph.size if graph else None, self.budget.in_int8)
+            work = path.work(pack, recomputation, dropout, graph.size if graph else None)
             inputs = path.upload(path.arrays_for_loss(work, terms[places], scale / count))
             return graph.replay(inputs) if graph else path.backward(work, objective, inputs)
 
@@ -132,7 +132,7 @@ class Engine:
             return
 
         def pass_over(size: Size, groups: list[Group], pack: Pack) -> graphs.Pass:
-            work = path.work(pack, Recomputation(), not planner.share, size, self.budget.in_int8)
+            work = path.work(pack, Recomputation(), not planner.share, size)
             inputs = path.upload(path.arrays_for_loss(work, objective.terms(groups), 1))
             return graphs.Pass(inputs, partial(path.backward, work, objective))
 

@@ -65,7 +65,6 @@ class PackedPath(Path):
             inputs.get("row keys"),
             scored,
             self.pads,
-            work.in_int8,
         )
         with self.wiring.installed(shared), self._recomputing(work.recomputation):
             yield self._states(inputs["tokens"], inputs["positions"], inputs["rows"])

@@ -41,7 +41,7 @@ class PaddedPath(Path):
     @contextmanager
     def _running(self, work: Work, inputs: Inputs) -> Iterator[Tensor]:
         forest = Forest(work.pack, self.backend)
-        shared = Shared(None, forest, row_keys=inputs.get("row keys"), has_routes=True, in_int8=work.in_int8)
+        shared = Shared(None, forest, row_keys=inputs.get("row keys"), has_routes=True)
         with self.wiring.installed(shared), self._recomputing(work.recomputation), without_cudnn():
             states = states_before_head(self.model, input_ids=forest.routes.spread(inputs["tokens"]))
             yield forest.routes.collect(states)[inputs["rows"]]

@@ -36,7 +36,6 @@ class Work:
     recomputation: Recomputation = field(default_factory=Recomputation)
     dropout: bool = False
     graph_size: Size | None = None  # if the pass is recorded, and so must serve any pack up to that size
-    in_int8: bool = False  # the products with quantized weights
 
     @property
     def size(self) -> Size:
@@ -69,16 +68,9 @@ class Path(ABC):
         """To which a pack is padded."""
         return len(pack)
 
-    def work(
-        self,
-        pack: Pack,
-        recomputation: Recomputation,
-        dropout: bool = False,
-        size: Size | None = None,
-        in_int8: bool = False,
-    ) -> Work:
+    def work(self, pack: Pack, recomputation: Recomputation, dropout: bool = False, size: Size | None = None) -> Work:
         rows, scored = (size.rows, size.scored) if size else (self._rows(pack), len(pack.rows))
-        return Work(padded(pack, rows, scored), recomputation, dropout, size, in_int8)
+        return Work(padded(pack, rows, scored), recomputation, dropout, size)
 
     def arrays(self, work: Work) -> Arrays:
         return self._arrays(work) | {"wanted": work.pack.wanted}

@@ -25,7 +25,6 @@ class Shared:
     row_keys: Tensor | None = None  # of the rows at hand, for dropout
     scored: tuple[Tensor, Tensor] | None = None  # the rows that are scored, and each row's place among them
     has_routes: bool = False  # some of its modules run on them
-    in_int8: bool = False  # the products with quantized weights
     projected: dict[str, tuple[Tensor, Tensor]] = field(default_factory=dict)  # an input and a result, made early
     angles: dict[Tensor, tuple[Tensor, Tensor]] = field(default_factory=dict)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,7 +16,6 @@ from qlora_kit.engine.shortcuts import Shared, Shortcut
 from qlora_kit.engine.standins import StandIn, Swap, attending, configs_of, stand_in, swapped
 from qlora_kit.kernels.dora import project_with_magnitudes
 from qlora_kit.kernels.linear import Projection, project
-from qlora_kit.weights.quantized import quantized_weight
 from qlora_kit.weights.structure import decoder_layers, decoder_of
 
 
@@ -26,7 +24,6 @@ class Wiring:
         self.configs = configs_of(decoder_of(model))
         self._passes: list[Shared] = []  # the one that is running
         modules = dict(model.named_modules())
-        self._quantized = {name for name, m in modules.items() if quantized_weight(getattr(m, "base_layer", m))}
         functions = self._projections(model, anatomy)
         for name, module in modules.items():
             if dropout_rate(module) and name not in functions:
@@ -72,11 +69,7 @@ class Wiring:
         """The first of a group to be called computes them all."""
         shared = self._passes[-1]
         if name not in shared.projected or shared.projected[name][0] is not x:
-            projections = [
-                replace(p, int8=shared.kernels.int8) if shared.in_int8 and member in self._quantized else p
-                for member, p in group.items()
-            ]
-            results = _projected(x, projections, shared)
+            results = _projected(x, list(group.values()), shared)
             shared.projected |= {member: (x, y) for member, y in zip(group, results, strict=True)}
         return shared.projected.pop(name)[1]
 

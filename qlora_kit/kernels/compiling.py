@@ -14,7 +14,7 @@ TRIAL_ELEMENTS = 2**22
 
 
 class Compiled:
-    """A function whose tensors have a row for each token, or one for all. One compilation serves any number."""
+    """A function whose tensors all have a row for each token. One compilation serves every number of rows."""
 
     def __init__(self, function: Callable[..., Any], fallback: Callable[..., Any] | None = None):
         self.function, self.fallback = function, fallback or function
@@ -36,7 +36,7 @@ class Compiled:
         # `data` hides whose view a tensor is, and whether it needs a gradient, either of which would make a variant.
         plain = [a.contiguous().data if isinstance(a, Tensor) else a for a in arguments]
         for argument in plain:
-            if isinstance(argument, Tensor) and len(argument) > 1:
+            if isinstance(argument, Tensor):
                 torch._dynamo.mark_dynamic(argument, 0, hint_override=TYPICAL_ROWS)
         with torch.no_grad():
             return _compile(self.function)(*plain)
@@ -48,8 +48,7 @@ class Compiled:
 
         def made_up() -> tuple[Any, ...]:
             tensors = [a for a in arguments if isinstance(a, Tensor)]  # they come first
-            shapes = [(rows if len(t) > 1 else 1, *t.shape[1:]) for t in tensors]
-            numbers = random_tensors(shapes, torch.float32, first.device)
+            numbers = random_tensors([(rows, *t.shape[1:]) for t in tensors], torch.float32, first.device)
             cast = [
                 (x if t.is_floating_point() else x.abs()).to(t.dtype) for x, t in zip(numbers, tensors, strict=True)
             ]

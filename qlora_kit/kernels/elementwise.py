@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from qlora_kit.backend import backend_of
 from qlora_kit.kernels.compiling import Compiled
-from qlora_kit.kernels.int8 import Int8
 
 Activation = Literal["silu", "gelu"]
 
@@ -88,7 +87,6 @@ class Kernels:
     def __init__(self, compiled: bool = False):
         made = Compiled if compiled else lambda function: function
         self.gated, self.gated_backward, self.rotate = made(gated), made(gated_backward), made(rotate)
-        self.int8 = Int8(compiled)
         self.log_softmax_at = Compiled(log_softmax_at, log_softmax_in_cache) if compiled else log_softmax_in_cache
 
 

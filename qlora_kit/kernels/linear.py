@@ -14,8 +14,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from qlora_kit.kernels.int8 import Int8, Rounded
-
 
 @dataclass
 class Factors:
@@ -50,7 +48,6 @@ class Projection:
     factors: Factors | None = None
     dropout: Dropout | None = None
     magnitudes: Tensor | None = None  # which only dora.py applies
-    int8: Int8 | None = None  # if the products with W are in 8 bits
 
 
 def project(x: Tensor, projections: Sequence[Projection], row_keys: Tensor | None = None) -> list[Tensor]:
@@ -80,13 +77,14 @@ def forward_of(x: Tensor, group: Sequence[Projection], row_keys: Tensor | None =
         a = _joined(every_a, -2).to(x.dtype)
         low = _product(x if mask is None else x * mask, a.mT)
         lows = _parted(low, group, -1)
-    outputs, rounded = [], next((p.int8.rounded(x) for p in group if p.int8), None)
+    outputs = []
     for p in group:
-        y, scale = None, 1.0
         if p.factors:
             every_b.append(p.factors.b.to(x.dtype))
-            y, scale = _product(lows.pop(0), every_b[-1].mT), p.factors.scale * boost
-        y = _add_frozen(y, x, rounded if p.int8 else None, p.weight(x.dtype).mT, scale)
+            y = _product(lows.pop(0), every_b[-1].mT)
+            _add_product(y, x, p.weight(x.dtype).mT, beta=p.factors.scale * boost)
+        else:
+            y = _product(x, p.weight(x.dtype).mT)
         outputs.append(y if p.bias is None else y.add_(p.bias))
     return outputs, Kept(a, low, every_b)
 
@@ -116,7 +114,7 @@ def backward_of(
             dx = _product(dlow, kept.a) if mask is None else _product(dlow, kept.a).mul_(mask)
     if needs_dx:
         for p, dy in zip(group, dys, strict=True):
-            dx = _add_frozen(dx, dy, p.int8.rounded(dy) if p.int8 else None, p.weight(dy.dtype), 1.0)
+            dx = _product(dy, p.weight(dy.dtype)) if dx is None else _add_product(dx, dy, p.weight(dy.dtype))
     return dx
 
 
@@ -141,13 +139,6 @@ def _dropped(group: Sequence[Projection], row_keys: Tensor | None) -> tuple[Tens
     """Which of x's elements the adapter sees, and the factor that makes up for the others."""
     dropout = group[0].dropout
     return (dropout.kept(row_keys), 1 / (1 - dropout.rate)) if dropout and row_keys is not None else (None, 1)
-
-
-def _add_frozen(y: Tensor | None, x: Tensor, rounded: Rounded | None, weight: Tensor, beta: float) -> Tensor:
-    """beta y + x weight, for which y is given up."""
-    if rounded and rounded.takes(weight):
-        return rounded.times(weight, y, beta)
-    return _product(x, weight) if y is None else _add_product(y, x, weight, beta)
 
 
 def _product(a: Tensor, b: Tensor) -> Tensor:

@@ -20,12 +20,7 @@ FREE = (
 )
 
 # What held for runs that were stored without them.
-BEFORE_THEIR_KEYS = {
-    "quantization.rounding": "nearest",
-    "quantization.products": "exact",
-    "train.objective": "sft",
-    "train.best_by": None,
-}
+BEFORE_THEIR_KEYS = {"quantization.rounding": "nearest", "train.objective": "sft", "train.best_by": None}
 
 Ending = Literal[False, "done", "early"]
 

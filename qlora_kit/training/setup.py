@@ -64,22 +64,10 @@ class TrainingSetup:
         self.train, self.validation = load_data(
             data, objective, self.chat, self.base.context, train.seed, self.text_window
         )
-        quantization = self.base.quantization.model_copy(update={"products": config.quantization.products})
-        if quantization.products == "int8":
-            self._check_int8()
-        settled = {"quantization": quantization, "lora": lora, "train": _for_objective(train, self.train)}
+        settled = {"quantization": self.base.quantization, "lora": lora, "train": _for_objective(train, self.train)}
         self.config = config.model_copy(update=settled)
         self.batches = Batches(self.train, train.batch_size, train.shuffle, train.seed)
         self.steps = train.max_steps or max(1, math.ceil(round(train.epochs * self.batches.per_epoch, 6)))
-
-    def _check_int8(self) -> None:
-        if not self.base.planned_bytes()[0]:
-            raise UserError("quantization.products=int8 is for quantized weights. Set quantization.type=nf4.")
-        if self.train.objective in WITH_REFERENCE:
-            raise UserError(
-                f"{self.train.objective.upper()} learns from small differences to a reference, which the noise of "
-                "products in 8 bits would blur. Set quantization.products=exact."
-            )
 
     def _count_new(self, lora: Lora) -> int:
         """The parameters of a new adapter."""
@@ -159,7 +147,6 @@ class TrainingSetup:
             has_reference=self.train.objective in WITH_REFERENCE,
             has_dora=self.config.lora.dora,
             has_dropout=bool(self.config.lora.dropout),
-            in_int8=self.config.quantization.products == "int8",
             steps=self.steps,
             groups=self.groups,
             tokens=float(self.train.items["tokens"].sum()) * self.steps / self.batches.per_epoch,

@@ -19,9 +19,6 @@ SAMPLE_TOKENS, SAMPLE_CHARACTERS, SAMPLE_PROMPT = 64, 300, 1024
 def opening_summary(setup: TrainingSetup, engine: Engine) -> str:
     base = setup.base
     device = f"{base.backend.describe()}, {base.quantization.compute_dtype}"
-    if engine.budget.in_int8:
-        is_stock = engine.paths.fast is engine.paths.stock
-        device += ", exact products, since the stock path has no others" if is_stock else ", products in 8 bits"
     if engine.ranks.count > 1:
         device += f", {engine.ranks.count} processes"
     trainable = sum(parameter.numel() for parameter in engine.model.parameters() if parameter.requires_grad)

@@ -80,9 +80,7 @@ class Base:
         self.context: int = max(0, getattr(self.text_config, "max_position_embeddings", None) or 0) or 8192
 
         kind, dtype_name = self._resolved(quantization.type), str(self.dtype).removeprefix("torch.")
-        # How a run's steps multiply is no part of the weights, so nothing that is loaded or continued inherits it.
-        settled = {"type": kind, "compute_dtype": dtype_name, "products": "exact"}
-        self.quantization = quantization.model_copy(update=settled)
+        self.quantization = quantization.model_copy(update={"type": kind, "compute_dtype": dtype_name})
         self.to_4bit = kind in ("nf4", "fp4")
         self.calibrated: Codes | None = None  # set before the weights load, if they are so rounded
         if quantization.rounding == "calibrated" and not self.to_4bit:

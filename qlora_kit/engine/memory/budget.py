@@ -27,7 +27,6 @@ class Budget:
     """Of a model that only scores and generates: most of whatever is free."""
 
     needs_gradients = False
-    in_int8 = False  # a training step's products with quantized weights
     repays_compiling = False
     longest = 0  # of the examples, if they are known
 
@@ -62,7 +61,6 @@ class Workload:
     has_reference: bool  # a copy of them as they started
     has_dora: bool
     has_dropout: bool
-    in_int8: bool
     steps: int
     groups: Callable[[int], list[Group]]  # of each step
     tokens: float  # in all steps
@@ -82,7 +80,6 @@ class TrainingBudget(Budget):
         if not (self.backend.is_present or settings.memory_limit):
             raise UserError("To plan for a GPU that isn't here, give its size, such as train.memory_limit=24GiB.")
         self.workload, self.processes, self.longest = workload, processes, workload.longest
-        self.in_int8 = workload.in_int8
         self.is_sharded = settings.shard_base and processes > 1
         work = workload.tokens / processes * max(base.weight_count, SMALLEST_MODEL)
         # With a sharded base, a failure in one process would stall the rest.
@@ -134,8 +131,6 @@ class TrainingBudget(Budget):
         room = (self.limit - self.before_activations) / self.backend.least_slack
         if self.workload.has_dora:
             footprint = footprint.with_dora(self.workload.base, self.workload.has_dropout)
-        if self.in_int8:
-            footprint = footprint.with_int8(self.workload.base)
         self._latest = Planner(footprint, int(room), packable, share=not self.workload.has_dropout)
         return self._latest
 

@@ -176,17 +176,6 @@ class Footprint:
         layers = tuple(layer.keeping(kept // len(self.layers)) for layer in self.layers)
         return replace(self, layers=layers, fixed=max(self.fixed, in_probe))
 
-    def with_int8(self, base: Base) -> "Footprint":
-        """Each factor is rotated, copied to float32 and rounded; the result comes as integers and is copied too."""
-        shapes = [module.weight.shape for module in base.linears.values()]
-        of_element = base.dtype.itemsize + FLOAT * (base.dtype.itemsize < FLOAT) + 3
-        in_mlp, elsewhere = (of_element * max(map(side, shapes)) for side in (max, min))
-        layers = tuple(
-            replace(layer, peak=layer.peak + in_mlp, peak_without_mlp=layer.peak_without_mlp + 2 * elsewhere)
-            for layer in self.layers
-        )
-        return replace(self, layers=layers, fixed=self.fixed + of_element * max(shape.numel() for shape in shapes))
-
     def with_padding(self, size: Size) -> Size:
         """A size with so many more rows as take the memory of a pack's padded routes and chunks."""
         share_on_routes = sum(layer.on_routes for layer in self.layers) / max(1, self._kept[0])
