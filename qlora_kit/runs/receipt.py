@@ -34,6 +34,8 @@ class Receipt:
         return None
 
     def write(self, notice: str) -> None:
+        if not self.inputs:  # it could never be used
+            return
         with suppress(OSError, UserError):  # the cache may be full, or read-only
             self.path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
             atomic.write_text(self.path, json.dumps([self._stamp(), notice]))

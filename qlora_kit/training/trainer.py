@@ -50,8 +50,8 @@ def train(config: Config, restart: bool, lender: LoadedModel | None, receipt: Re
         if finished := ranks.from_main(directory.finished(setup.identity()) if ranks.is_main else None):
             if ranks.is_main:
                 repair_metrics(finished, last_step(finished))
-            if ranks.is_main and finished == directory.path:
-                receipt.write(directory.notice_of_end(config))
+                if finished == directory.path:
+                    receipt.write(directory.notice_of_end(config))
             return Run(finished)
         run = Run(directory.path)
         if ranks.in_lockstep and config.tasks:
