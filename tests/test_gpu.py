@@ -9,6 +9,7 @@ import qlora_kit
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels import varlen
 from qlora_kit.kernels.attention import ForestAttention
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.packing import build_pack
 from qlora_kit.training import optimizer
 
@@ -50,7 +51,10 @@ def test_attention_forward_and_backward(dtype, tolerance, width, window, cap):
         }
         qkv = [torch.randn(len(pack), heads, width, device="cuda", dtype=dtype).requires_grad_() for heads in (4, 2, 2)]
         attend = ForestAttention(pack, inputs)
-        outputs = attend(*qkv, 0.3, window, cap), dense_attention(pack, window, cap)(*(x.float() for x in qkv))
+        outputs = (
+            attend(*qkv, Weighing(0.3, window, cap)),
+            dense_attention(pack, window, cap)(*(x.float() for x in qkv)),
+        )
         got, expected = (torch.cat([y.detach(), *torch.autograd.grad(y.square().sum(), qkv)], 1) for y in outputs)
         assert tiny.error(got, expected) < tolerance
 

@@ -25,7 +25,7 @@ from qlora_kit.engine.windows import windows_of
 from qlora_kit.kernels.attention import Heads
 from qlora_kit.kernels.elementwise import Activation
 from qlora_kit.kernels.mixers import States
-from qlora_kit.kernels.tiles import Chunks
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.weights.base import Base
 
 MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe")
@@ -101,19 +101,11 @@ class _Observer:
         self.states = States.of(k, v, beta)
         return self.forest.in_chunks(self.states, q, k, v, g, beta)
 
-    def attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor:
         self.tensors |= {"q": q, "k": k, "v": v}
-        self.settings = scale, window, cap, sinks is not None or isinstance(window, Chunks)
-        self.heads.add(Heads.of(q, k, v, window, cap, sinks))
+        scale, window, cap, sinks = weighing
+        self.settings = scale, window, cap, sinks is not None or weighing.has_chunks
+        self.heads.add(Heads.of(q, k, v, weighing))
         return made_up((*q.shape[:2], v.shape[2]), q.dtype)
 
     def watch(self, module: nn.Module, run: Callable[[], Any]) -> tuple[dict[str, Tensor], Any]:

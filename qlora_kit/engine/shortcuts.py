@@ -12,6 +12,7 @@ from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels.attention import Attention
 from qlora_kit.kernels.elementwise import Activation, Gated, Kernels, Rotate, rms_norm
 from qlora_kit.kernels.mixers import Forest
+from qlora_kit.kernels.weighing import Weighing
 
 
 @dataclass
@@ -83,7 +84,6 @@ class RotaryAttention:
             shared.angles[cos] = cos[0, :, None], sin[0, :, None, : module.head_dim // 2].contiguous()
         q, k = (Rotate.apply(shared.kernels, y, *shared.angles[cos]) for y in (q, k))
         assert shared.attend
-        attended = shared.attend(
-            q, k, v, self.scale, module.config.sliding_window if self.has_window else None, self.cap
-        )
+        window = module.config.sliding_window if self.has_window else None
+        attended = shared.attend(q, k, v, Weighing(self.scale, window, self.cap))
         return module.o_proj(attended.flatten(1)).unsqueeze(0), None

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface
 
 from qlora_kit.kernels.attention import Attention
-from qlora_kit.kernels.tiles import Chunks
+from qlora_kit.kernels.weighing import Chunks, Weighing
 
 
 class StandIn(nn.Module):
@@ -97,7 +97,7 @@ def _forest_attention(
         window = Chunks(window) if window and windows[module] == CHUNKED else window
     scale = options.get("scaling") or q.shape[-1] ** -0.5
     q, k, v = (x.squeeze(0).transpose(0, 1) for x in (q, k, v))
-    return attend(q, k, v, scale, window, options.get("softcap"), sinks)[None], None
+    return attend(q, k, v, Weighing(scale, window, options.get("softcap"), sinks))[None], None
 
 
 AttentionInterface.register("forest", _forest_attention)

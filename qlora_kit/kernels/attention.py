@@ -10,25 +10,17 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from qlora_kit.backend import Backend, backend_of
-from qlora_kit.kernels.tiles import Chunks, TiledAttention
+from qlora_kit.kernels.tiles import TiledAttention
 from qlora_kit.kernels.trial import branching_pack, check_close, falling_back, outside_autograd, random_tensors
 from qlora_kit.kernels.varlen import Flash, MemoryEfficient, Runs, VarlenAttention, VarlenKernel, run_arrays
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.packing import Pack, Size
 
 TRIAL_WINDOW = 9  # short, so that one key too many or too few shows
 
 
 class Attention(Protocol):
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor: ...
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor: ...
 
 
 class Heads(NamedTuple):
@@ -46,17 +38,10 @@ class Heads(NamedTuple):
     has_chunks: bool = False
 
     @staticmethod
-    def of(q: Tensor, k: Tensor, v: Tensor, window: int | None, cap: float | None, sinks: Tensor | None) -> "Heads":
+    def of(q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> "Heads":
         shape = q.shape[1], k.shape[1], q.shape[2], v.shape[2]
-        return Heads(
-            backend_of(q.device),
-            q.dtype,
-            *shape,
-            bool(window),
-            bool(cap),
-            sinks is not None,
-            isinstance(window, Chunks),
-        )
+        features = bool(weighing.window), bool(weighing.cap), weighing.sinks is not None, weighing.has_chunks
+        return Heads(backend_of(q.device), q.dtype, *shape, *features)
 
 
 class ForestAttention:
@@ -67,23 +52,14 @@ class ForestAttention:
         self.pack, self.inputs, self.graph_size = pack, inputs, graph_size
         self.size = graph_size or pack.size
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        if window and window >= self.size.longest:
-            window = None
-        if kernel := choose_kernel(Heads.of(q, k, v, window, cap, sinks)):
-            return VarlenAttention.apply(q, k, v, kernel, self._runs, scale, window, sinks)
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor:
+        if weighing.window and weighing.window >= self.size.longest:
+            weighing = weighing._replace(window=None)
+        if kernel := choose_kernel(Heads.of(q, k, v, weighing)):
+            return VarlenAttention.apply(q, k, v, kernel, self._runs, weighing)
         if self.graph_size:
             raise NotImplementedError("attention in tiles fits only its own pack")
-        return self._tiles(q, k, v, scale, window, cap, sinks)
+        return self._tiles(q, k, v, weighing)
 
     @cached_property
     def _runs(self) -> Runs:
@@ -126,8 +102,8 @@ def _try_out(kernel: VarlenKernel, heads: Heads) -> None:
     pack = branching_pack()
     inputs = {name: heads.backend.upload(array) for name, array in run_arrays(pack, pack.size).items()}
     runs, real = Runs.of(pack, pack.size, inputs), slice(-pack.padding)
-    scale, window = 2 * heads.width**-0.5, TRIAL_WINDOW if heads.has_window else None
     (sinks,) = random_tensors([[heads.queries]], heads.dtype, heads.backend.device) if heads.has_sinks else [None]
+    weighing = Weighing(2 * heads.width**-0.5, TRIAL_WINDOW if heads.has_window else None, sinks=sinks)
 
     def outcome(attend: Callable[[Tensor, Tensor, Tensor], Tensor]) -> list[Tensor]:
         widths = [heads.width, heads.width, heads.value_width, heads.value_width]
@@ -138,6 +114,6 @@ def _try_out(kernel: VarlenKernel, heads: Heads) -> None:
         return [y.detach(), *torch.autograd.grad(y, (q, k, v), dy[real])]
 
     with outside_autograd():
-        got = outcome(lambda q, k, v: VarlenAttention.apply(q, k, v, kernel, runs, scale, window, sinks))
-        expected = outcome(lambda q, k, v: TiledAttention(pack, heads.backend)(q, k, v, scale, window, None, sinks))
+        got = outcome(lambda q, k, v: VarlenAttention.apply(q, k, v, kernel, runs, weighing))
+        expected = outcome(lambda q, k, v: TiledAttention(pack, heads.backend)(q, k, v, weighing))
     check_close(got, expected, heads.dtype)

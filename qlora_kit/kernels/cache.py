@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from qlora_kit.backend import Backend
-from qlora_kit.kernels.tiles import Chunks, in_window
+from qlora_kit.kernels.weighing import Reach, Weighing
 
 GROWTH = 1.5
 
@@ -52,19 +52,10 @@ class CachedAttention:
         places = self.before[owners] + steps
         self.positions = cache.shared + places
         self.owners, self.row_steps, self.places = map(self.backend.upload, (owners, steps, places))
-        self.biases: dict[tuple[int | None, bool], Tensor] = {}
+        self.biases: dict[Reach, Tensor] = {}
         self.calls = 0
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor:
         index, self.calls = 2 * self.calls, self.calls + 1
         keys, values = self._add(index, k), self._add(index + 1, v)
         stem_keys, stem_values = self.cache.stem.stored[index : index + 2] if self.cache.stem else (None, None)
@@ -78,7 +69,7 @@ class CachedAttention:
             scores = self._product(queries, keys.mT)
             if stem_keys is not None:
                 scores = torch.cat([self._product(queries, stem_keys.mT), scores], -1)
-            weights = self._weights(scores.unflatten(2, (self.steps, -1)).mul_(scale), window, cap, sinks)
+            weights = self._weights(scores.unflatten(2, (self.steps, -1)), weighing)
             weights = weights.flatten(2, 3).to(values.dtype)
             y = self._product(weights[..., self.cache.shared :], values)
             if stem_values is not None:
@@ -97,22 +88,23 @@ class CachedAttention:
         together = self.backend.float_product(a.transpose(0, 1).flatten(1, 2), b[0])
         return together.unflatten(1, (len(a), -1)).transpose(0, 1)
 
-    def _weights(self, scores: Tensor, window: int | None, cap: float | None, sinks: Tensor | None) -> Tensor:
+    def _weights(self, scores: Tensor, weighing: Weighing) -> Tensor:
         """Of [slots, key heads, steps, group, keys]."""
+        scale, _, cap, sinks = weighing
+        scores.mul_(scale)
         if cap:
             scores.div_(cap).tanh_().mul_(cap)
-        scores += self._bias(window)
+        scores += self._bias(weighing.reach)
         if sinks is None:
             return torch.softmax(scores, -1)
         share = torch.sigmoid(scores.logsumexp(-1, keepdim=True) - sinks.view(scores.shape[1], 1, -1, 1))
         return torch.softmax(scores, -1).mul_(share)
 
-    def _bias(self, window: int | None) -> Tensor:
-        kind = window, isinstance(window, Chunks)
-        if kind not in self.biases:
+    def _bias(self, reach: Reach) -> Tensor:
+        if reach not in self.biases:
             queries = self.cache.shared + (self.before[:, None] + np.arange(self.steps))[..., None]
             keys = np.arange(self.cache.shared + self.tokens)
-            sees = (keys <= queries) & in_window(queries, keys, window)
+            sees = (keys <= queries) & reach.covers(queries, keys)
             bias = np.where(sees, np.float32(0), np.float32(-np.inf))
-            self.biases[kind] = self.backend.upload(bias[:, None, :, None])
-        return self.biases[kind]
+            self.biases[reach] = self.backend.upload(bias[:, None, :, None])
+        return self.biases[reach]

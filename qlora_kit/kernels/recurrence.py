@@ -25,9 +25,8 @@ from qlora_kit.backend import backend_of
 from qlora_kit.kernels.chunks import Block
 
 EPSILON = 1e-6  # of the squared lengths of q and k
-LEAST_DECAY = (
-    -60.0
-)  # as a logarithm. Smaller factors change nothing, and products with them would be subnormal and slow.
+# As a logarithm. Smaller factors change nothing, and products with them would be subnormal and slow.
+LEAST_DECAY = -60.0
 
 
 class _Chunks:

@@ -13,18 +13,8 @@ import torch
 from torch import Tensor
 
 from qlora_kit.backend import Backend
+from qlora_kit.kernels.weighing import Reach, Weighing
 from qlora_kit.packing import Pack
-
-
-class Chunks(int):
-    """A window that doesn't slide: a token sees those in its own stretch of so many."""
-
-
-def in_window(queries: np.ndarray, keys: np.ndarray, window: int | None) -> np.ndarray | bool:
-    """By their positions."""
-    if isinstance(window, Chunks):
-        return queries // window == keys // window
-    return queries - keys < window if window else True
 
 
 @dataclass
@@ -40,22 +30,13 @@ class Tile:
 class TiledAttention:
     def __init__(self, pack: Pack, backend: Backend):
         self.pack, self.backend, self.size = pack, backend, backend.tile_rows
-        self.tiles: dict[tuple[int | None, bool], list[Tile]] = {}
+        self.tiles: dict[Reach, list[Tile]] = {}
 
-    def __call__(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
-        kind = window, isinstance(window, Chunks)
-        if kind not in self.tiles:
-            self.tiles[kind] = [self._tile(rows, window) for rows in self._spans()]
-        return _Attend.apply(q, k, v, self.tiles[kind], TileKernel(self.backend, scale, cap, sinks))
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor:
+        reach = weighing.reach
+        if reach not in self.tiles:
+            self.tiles[reach] = [self._tile(rows, reach) for rows in self._spans()]
+        return _Attend.apply(q, k, v, self.tiles[reach], TileKernel(self.backend, weighing))
 
     def _spans(self) -> list[slice]:
         """Tiles end where a branch does, unless that leaves them very short."""
@@ -69,16 +50,16 @@ class TiledAttention:
                 start = end
         return spans
 
-    def _tile(self, rows: slice, window: int | None) -> Tile:
+    def _tile(self, rows: slice, reach: Reach) -> Tile:
         ends, positions = self.pack.subtree_end, self.pack.positions
         keys = np.flatnonzero(ends[: rows.stop] > rows.start)
         is_seen_by_all = (keys <= rows.start) & (ends[keys] >= rows.stop)
-        if window:
-            is_near = positions[keys] > positions[rows].min() - window
+        if reach.window:
+            is_near = positions[keys] > positions[rows].min() - reach.window
             keys, is_seen_by_all = keys[is_near], np.zeros(is_near.sum(), bool)
         masked, queries = keys[is_seen_by_all.sum() :], np.arange(rows.start, rows.stop)[:, None]
         sees = (masked <= queries) & (queries < ends[masked])
-        sees &= in_window(positions[queries], positions[masked], window)
+        sees &= reach.covers(positions[queries], positions[masked])
         bias = self.backend.upload(np.where(sees, np.float32(0), np.float32(-np.inf))[:, None])
         is_run = keys[-1] - keys[0] + 1 == len(keys)
         return Tile(rows, slice(int(keys[0]), rows.stop) if is_run else self.backend.upload(keys), bias)
@@ -90,9 +71,9 @@ class TileKernel:
     The query heads that share a key head are folded into the rows: q is [key heads, rows x group, width].
     """
 
-    def __init__(self, backend: Backend, scale: float, cap: float | None, sinks: Tensor | None):
-        self.sinks = sinks  # a score for each query head, that takes its share of the weight and adds no value
-        self.backend, self.product, self.scale, self.cap = backend, backend.batched_product, scale, cap
+    def __init__(self, backend: Backend, weighing: Weighing):
+        self.backend, self.product = backend, backend.batched_product
+        self.scale, self.cap, self.sinks = weighing.scale, weighing.cap, weighing.sinks
 
     def _weights(self, q: Tensor, k: Tensor, bias: Tensor) -> tuple[Tensor, Tensor | None]:
         scores, bend = self.product(q * self.scale, k.mT), None

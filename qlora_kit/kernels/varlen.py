@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.packing import Pack, Size
 
 
@@ -150,16 +151,9 @@ class MemoryEfficient:
 class VarlenAttention(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        kernel: VarlenKernel,
-        runs: Runs,
-        scale: float,
-        window: int | None,
-        sinks: Tensor | None,
+        ctx: Any, q: Tensor, k: Tensor, v: Tensor, kernel: VarlenKernel, runs: Runs, weighing: Weighing
     ) -> Tensor:
+        scale, window, _, sinks = weighing  # no kernel serves a layer with a cap
         ctx.kernel, ctx.runs, ctx.settings = kernel, runs, (scale, window)
         kept = kernel.forward(q, runs.gather(k), runs.gather(v), runs, scale, window)
         if sinks is not None:  # A sink is one more key, whose value is zero. The backward pass needs only these two.
@@ -173,4 +167,4 @@ class VarlenAttention(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> Any:
         (q, k, v, *kept), runs = ctx.saved_tensors, ctx.runs
         dq, dk, dv = ctx.kernel.backward(dy, [q, runs.gather(k), runs.gather(v)], kept, runs, *ctx.settings)
-        return dq, runs.scatter(dk, len(k)), runs.scatter(dv, len(v)), None, None, None, None, None
+        return dq, runs.scatter(dk, len(k)), runs.scatter(dv, len(v)), None, None, None

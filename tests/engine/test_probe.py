@@ -68,7 +68,11 @@ def test_a_wrong_window_limits_packing_to_examples_inside_it(tmp_path, monkeypat
     loaded = new_adapter(tiny.make_model(tmp_path, name, sliding_window=512), dtype)
     assert engine_for(loaded).paths.fast.longest == np.inf
     attend = ForestAttention.__call__
-    monkeypatch.setattr(ForestAttention, "__call__", lambda *x: attend(*x[:5], x[5] and wrong(x[5]), x[6]))
+
+    def attend_wrongly(self, q, k, v, weighing):
+        return attend(self, q, k, v, weighing._replace(window=weighing.window and wrong(weighing.window)))
+
+    monkeypatch.setattr(ForestAttention, "__call__", attend_wrongly)
     engine = engine_for(loaded)
     assert (engine.paths.fast.longest, loaded.model.config.sliding_window) == (512, 512)
     assert "past its window" in engine.paths.rejected[0]

@@ -6,6 +6,7 @@ import torch
 from qlora_kit.backend import backend_of
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels import attention, tiles, varlen
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.packing import build_pack, padded
 
 import tiny
@@ -22,7 +23,11 @@ def test_tiled_attention(seed, window, cap):
     pack = build_pack(forest(seed, count=9, longest=10 + 50 * seed))
     tiled, n = tiles.TiledAttention(pack, CPU), len(pack)
     assert agree(
-        lambda *x: tiled(*x, 0.3, window, cap), dense_attention(pack, window, cap), (n, 6, 8), (n, 2, 8), (n, 2, 8)
+        lambda *x: tiled(*x, Weighing(0.3, window, cap)),
+        dense_attention(pack, window, cap),
+        (n, 6, 8),
+        (n, 2, 8),
+        (n, 2, 8),
     )
 
 
@@ -41,7 +46,7 @@ def test_a_sink_is_one_more_key_without_a_value(offer, kernels):
         return torch.einsum("hij,jhd->ihd", weights, v)
 
     attend = attention.ForestAttention(pack, inputs)
-    assert agree(lambda *x: attend(*x, 0.3, None, None, sinks), plain, (n, 6, 8), (n, 2, 8), (n, 2, 8))
+    assert agree(lambda *x: attend(*x, Weighing(0.3, sinks=sinks)), plain, (n, 6, 8), (n, 2, 8), (n, 2, 8))
 
 
 def test_attention_in_bfloat16_keeps_its_scores_in_float32():
@@ -50,7 +55,7 @@ def test_attention_in_bfloat16_keeps_its_scores_in_float32():
     pack, before = build_pack(forest(0, count=9, longest=200)), torch.backends.mkldnn.matmul.fp32_precision
     q, k, v = (torch.randn(len(pack), heads, 32) for heads in (6, 2, 2))
     q, k, v = (x.bfloat16() for x in (q, k + 100, v))
-    got = tiles.TiledAttention(pack, CPU)(q, k, v, 0.25, None, None)
+    got = tiles.TiledAttention(pack, CPU)(q, k, v, Weighing(0.25))
     assert error(got, dense_attention(pack, None, None)(q.double() * (0.25 / 0.3), k.double(), v.double())) < 0.01
     assert torch.backends.mkldnn.matmul.fp32_precision == before
 
@@ -68,7 +73,7 @@ def test_one_variable_length_call_is_attention_over_the_forest(offer, seed, kern
     inputs = {name: torch.tensor(array) for name, array in varlen.run_arrays(pack, size).items()}
     qkv = [torch.randn(len(pack), heads, 8, requires_grad=True) for heads in (6, 2, 2)]
     outputs = (
-        attention.ForestAttention(pack, inputs, size)(*qkv, 0.3, window, None),
+        attention.ForestAttention(pack, inputs, size)(*qkv, Weighing(0.3, window)),
         dense_attention(pack, window, None)(*qkv),
     )
     got, expected = ([y[:real].detach(), *torch.autograd.grad(y[:real].square().sum(), qkv)] for y in outputs)

@@ -16,6 +16,7 @@ from qlora_kit.engine.shortcuts import Shared
 from qlora_kit.engine.sketch import Call, Keeping, Manner, Sketch, single_run
 from qlora_kit.engine.standins import stand_in, swapped
 from qlora_kit.engine.wiring import Wiring
+from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.structure import decoder_layers
 
@@ -121,16 +122,7 @@ class _Meter:
             total.backward()
         return kept
 
-    def _attend(
-        self,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        scale: float,
-        window: int | None,
-        cap: float | None,
-        sinks: Tensor | None = None,
-    ) -> Tensor:
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, weighing: Weighing) -> Tensor:
         def note() -> None:
             self.in_attention = self.live.now
 
