@@ -12,6 +12,7 @@ from torch import nn
 
 from qlora_kit.adapters.attaching import WEIGHTS, load_adapter, read_config, without_adapter
 from qlora_kit.backend import Backend
+from qlora_kit.checksums import checksum
 from qlora_kit.config import Quantization
 from qlora_kit.data.chat import ChatFormat
 from qlora_kit.engine.engine import Engine
@@ -19,7 +20,7 @@ from qlora_kit.engine.memory.budget import Budget
 from qlora_kit.errors import UserError
 from qlora_kit.hub import Repo
 from qlora_kit.runs.finding import find_model, run_of
-from qlora_kit.runs.provenance import Provenance, checksum
+from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
 from qlora_kit.weights.calibrated import codes_of
 from qlora_kit.weights.finding import find_weights

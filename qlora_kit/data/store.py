@@ -1,6 +1,5 @@
 """Tokenized rows on disk: written once in batches, then memory-mapped, so that the data is never held in memory."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -11,6 +10,7 @@ import transformers
 import xxhash
 
 from qlora_kit import atomic
+from qlora_kit.checksums import checksum
 from qlora_kit.console import say
 from qlora_kit.data.preparation import SCHEMA, Preparation, Reading
 from qlora_kit.data.reading.sources import Part
@@ -49,8 +49,7 @@ class Store:
 
 
 def _checksum(path: Path, notes: dict[str, object]) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: xxhash.xxh3_128(json.dumps(notes).encode())).hexdigest()  # type: ignore[arg-type, return-value]
+    return checksum(path) + xxhash.xxh3_128_hexdigest(json.dumps(notes).encode())
 
 
 def _is_whole(path: Path) -> bool:

@@ -2,14 +2,13 @@
 
 __lazy_modules__ = ["qlora_kit.adapters.attaching", "qlora_kit.weights.base"]
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from pydantic import BaseModel, ValidationError
 
 from qlora_kit.adapters.attaching import WEIGHTS, read_weights
+from qlora_kit.checksums import checksum
 from qlora_kit.config import NamedColumns, Quantization
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
@@ -105,11 +104,6 @@ class Provenance(BaseModel):
             return False
         zeros = bytes(ZEROS_IN_A_ROW * 4)
         return not any(zeros in matrix.float().numpy().tobytes() for matrix in matrices)
-
-
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
 
 
 def is_as_written(folder: Path, besides: tuple[str, ...] = ()) -> bool:

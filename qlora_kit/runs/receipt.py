@@ -13,6 +13,7 @@ from pathlib import Path
 import xxhash
 
 from qlora_kit import atomic
+from qlora_kit.checksums import checksum
 from qlora_kit.config import Config
 from qlora_kit.errors import UserError
 from qlora_kit.hub import in_cache
@@ -43,10 +44,8 @@ class Receipt:
     def _stamp(self) -> str:
         """The adapter goes by its content, since a disk can lose that without changing a date."""
         records = [self.run / name for name in ("run.json", "metrics.jsonl", "checkpoints")]
-        stamp = xxhash.xxh3_128(repr([self.inputs, _states(records)]).encode())
-        for file in sorted(filter(Path.is_file, (self.run / "adapter").iterdir())):
-            stamp.update(os.fsencode(file.name) + file.read_bytes())
-        return stamp.hexdigest()
+        adapter = {file.name: checksum(file) for file in sorted((self.run / "adapter").iterdir()) if file.is_file()}
+        return xxhash.xxh3_128_hexdigest(repr([self.inputs, _states(records), adapter]).encode())
 
 
 def _state_of_inputs(config: Config) -> str | None:

@@ -11,6 +11,7 @@ import xxhash
 from safetensors import SafetensorError, safe_open
 from transformers.modeling_utils import str_to_torch_dtype
 
+from qlora_kit.checksums import checksum
 from qlora_kit.errors import UserError
 from qlora_kit.hub import SHARD_INDEX, Repo
 from qlora_kit.weights.formats import ACTIVATION_SCALES, Format
@@ -118,9 +119,4 @@ class WeightReader:
 
     def fingerprint(self) -> str:
         """Tells a changed folder from the one that a run saw."""
-        digest = xxhash.xxh3_128()
-        for path in self.paths:
-            with path.open("rb") as file:
-                while block := file.read(2**22):
-                    digest.update(block)
-        return digest.hexdigest()
+        return checksum(*self.paths)

@@ -1,7 +1,6 @@
 """Where rows come from: a source in the config stands for files, a hub data set, or rows passed in Python."""
 
 import glob
-import hashlib
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from typing import Any
 
 import xxhash
 
+from qlora_kit.checksums import checksum
 from qlora_kit.config import Source
 from qlora_kit.console import listed, say
 from qlora_kit.data.reading.files import SUFFIXES, read_file, suffix, without_nulls
@@ -88,17 +88,13 @@ def _file(path: Path, source: Source, check: HeaderCheck) -> Part:
         status = path.stat()
         return status.st_ino, status.st_size, status.st_mtime_ns
 
-    def content() -> str:
-        with path.open("rb") as file:
-            return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()  # type: ignore[arg-type]
-
     try:
-        before = state(), content()
+        before = state(), checksum(path)
     except OSError as error:
         raise UserError(f"Can't read {path}: {error.strerror}.") from None
     fingerprint = repr((suffix(path), source.encoding, source.subset, before[1]))
     rows = partial(read_file, path, source, check)
-    return Part(str(path), fingerprint, rows, lambda: not path.exists() or (state(), content()) != before)
+    return Part(str(path), fingerprint, rows, lambda: not path.exists() or (state(), checksum(path)) != before)
 
 
 def _in_memory(name: str, rows: Any) -> Part:
