@@ -257,16 +257,9 @@ def export(
         dtype = source.provenance.quantization.compute_dtype if source.provenance else "float32"
         source = source.on(backend_of("cpu"), dtype)
         how = HowToRead(None, columns or {}, _words(ignore), None, encoding)
-        return exporter.export(
-            source,
-            Path(destination).expanduser(),
-            format,
-            gguf_type.upper(),
-            onto == "original",
-            check,
-            os.fspath(data) if data else None,
-            how,
-        )
+        rows = os.fspath(data) if data else None
+        recipe = exporter.Recipe(format, gguf_type.upper(), onto == "original", check, rows, how)
+        return exporter.export(source, Path(destination).expanduser(), recipe)
 
 
 def _find(

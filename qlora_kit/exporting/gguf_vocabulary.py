@@ -52,11 +52,8 @@ def add_vocabulary(
     writer.add_token_types(types)
 
     # The format has three places for tokens that end an answer. The template's own come first.
-    for add, id_ in zip(
-        (writer.add_eot_token_id, writer.add_eom_token_id),
-        [i for i in chat.stop_ids if i != tokenizer.eos_token_id],
-        strict=False,
-    ):
+    other_stops = [id_ for id_ in chat.stop_ids if id_ != tokenizer.eos_token_id]
+    for add, id_ in zip((writer.add_eot_token_id, writer.add_eom_token_id), other_stops, strict=False):
         add(id_)
     ids = {writer.add_bos_token_id: tokenizer.bos_token_id, writer.add_eos_token_id: tokenizer.eos_token_id}
     ids |= {writer.add_unk_token_id: tokenizer.unk_token_id, writer.add_pad_token_id: tokenizer.pad_token_id}
@@ -77,16 +74,11 @@ def _add_template(writer: gguf.GGUFWriter, chat: ChatFormat, provenance: Provena
         at_start = tokenizer.tokenize("a")[0].startswith("▁")
         after_token = tokenizer.tokenize(f"{chat.template.end}a")[1].startswith("▁")
         writer.add_add_space_prefix(after_token if provenance.has_conversations else at_start)
-        if (
-            provenance.has_conversations
-            and at_start
-            and not after_token
-            and opening[0] not in tokenizer.added_tokens_decoder
-        ):
+        opens_with_text = opening[0] not in tokenizer.added_tokens_decoder
+        if provenance.has_conversations and at_start and not after_token and opens_with_text:
             template = "{{ ' ' }}" + template
-    if re.search(
-        r"set enable_thinking = enable_thinking . default.[Ff]alse", template
-    ):  # llama-server sets it to true unless it is told otherwise
+    # llama-server turns thinking on unless it is told otherwise.
+    if re.search(r"set enable_thinking = enable_thinking . default.[Ff]alse", template):
         template = "{% set enable_thinking = false %}\n" + template
     writer.add_chat_template(template)
 

@@ -20,7 +20,7 @@ from qlora_kit.weights.on_disk import Remembered
 from qlora_kit.weights.stack_files import read_expert, stack_files
 from qlora_kit.weights.stacks import Stack
 from qlora_kit.weights.structure import decoder_layers
-from qlora_kit.weights.supplier import Nearest
+from qlora_kit.weights.supplier import Nearest, Supplier
 
 
 def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
@@ -34,15 +34,17 @@ def adapted_skeleton(model: ModelSource) -> torch.nn.Module:
 class Merged:
     """Tensors go by the checkpoint's own names, so that whatever reads the base reads this."""
 
-    def __init__(self, model: ModelSource, onto_original: bool, scratch: Path):
+    def __init__(self, model: ModelSource, onto_original: bool, scratch: Path | None):
         """The adapter has learned to go with the rounded weights that training saw, so those are the default.
 
-        They are kept in `scratch`, since rounding is most of the work, and calibration and the check need them again.
+        Rounding is most of the work. Given a `scratch` folder, they are kept there for calibration and the check.
         """
         self.base = base = model.base
         self.dtype = torch.float16 if base.dtype == torch.float16 else torch.bfloat16
         self.rounds = base.to_4bit and not onto_original
-        self.supplier = Calibrated(base) if base.calibrated else Remembered(Nearest(base), scratch)
+        self.supplier: Supplier = Calibrated(base) if base.calibrated else Nearest(base)
+        if scratch and not base.calibrated:
+            self.supplier = Remembered(self.supplier, scratch)
         self.adapted = adapted_skeleton(model)
         self.vocabulary: int = self.adapted.config.get_text_config().vocab_size
         self.names = {key: name for name, key in base.keys.items()}  # each tensor's, in the model

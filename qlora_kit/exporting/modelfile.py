@@ -29,9 +29,8 @@ def modelfile(chat: ChatFormat, system: str | None, file: str) -> str:
         f'{{{{ else if eq .Role "assistant" }}}}{{{{ .Content }}}}{after_answer}{{{{ end }}}}{{{{ end }}}}'
     )
     lines = [f'FROM "./{file}"' if " " in file else f"FROM ./{file}", f'TEMPLATE """{template}"""']
-    if (
-        system and _as_go_text(chat.encoder.escape(system)) == system
-    ):  # it can't be escaped, and the template has it too
+    # SYSTEM has no escapes. A prompt that needs some is left to the template, which has it too.
+    if system and _as_go_text(chat.encoder.escape(system)) == system:
         lines.append(f'SYSTEM """{system}"""')
     lines += [f'PARAMETER stop "{token}"' for token in chat.tokenizer.convert_ids_to_tokens(chat.stop_ids)]
     return "\n".join([*lines, ""])

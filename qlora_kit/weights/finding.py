@@ -10,6 +10,8 @@ from qlora_kit.hub import Repo, find_repo
 from qlora_kit.weights.formats import Bnb4bit, CompressedTensors, Format, Mxfp4, PlainFP8, unreadable
 from qlora_kit.weights.other_formats import Awq, Gptq, ModelOpt
 
+GGUF_FILE = "model.gguf"  # in the folder that an export is
+
 
 @dataclass(frozen=True)
 class GgufRepo(Repo):
@@ -27,8 +29,8 @@ class GgufRepo(Repo):
 def find_weights(name: str, revision: str | None = None, trust_remote_code: bool = False) -> Repo:
     """Like `find_repo`, and also for a GGUF file, or the folder that its export is."""
     path = Path(name).expanduser()
-    if (path / "model.gguf").is_file() and not (path / "config.json").exists():
-        path = path / "model.gguf"
+    if (path / GGUF_FILE).is_file() and not (path / "config.json").exists():
+        path = path / GGUF_FILE
     if path.suffix != ".gguf" or path.is_dir():
         return find_repo(name, revision, trust_remote_code)
     if not path.is_file():
