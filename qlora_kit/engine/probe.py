@@ -176,9 +176,8 @@ class _Probe:
 
     def _outcome(self, path: Path, examples: list[Example], dropout: bool = False) -> Outcome:
         self._take_gradients()
-        ids = np.array(
-            [0, 0, *np.resize(self.text[2:], LENGTH if path.pads else 2)], np.int32
-        )  # so the others get padding
+        filler = np.resize(self.text[2:], LENGTH if path.pads else 2)  # if long, the others get padding
+        ids = np.array([0, 0, *filler], np.int32)
         decoy = Example(ids, np.arange(len(ids)) > 0)  # its zeros put it first
         pack = build_pack([decoy, *examples])
         pairs_of_decoy, *pairs_of_examples = pack.per_example(np.arange(len(pack.rows)))

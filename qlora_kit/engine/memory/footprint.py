@@ -182,9 +182,8 @@ class Footprint:
         if not (share_on_routes or self.share_in_chunks):
             return size
         padding = share_on_routes * np.maximum(0, size.examples * size.longest - size.rows)
-        padding = padding + self.share_in_chunks * CHUNK * (
-            size.examples - 1
-        )  # half where it forks, and half at its end
+        in_chunks = CHUNK * (size.examples - 1)  # for each example, half a chunk where it forks and half at its end
+        padding = padding + self.share_in_chunks * in_chunks
         return size._replace(rows=size.rows + np.asarray(padding).astype(int))
 
     def without_gradients(self) -> "Footprint":
