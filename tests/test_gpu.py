@@ -6,12 +6,14 @@ import pytest
 import torch
 
 import qlora_kit
+from qlora_kit.config import Quantization
 from qlora_kit.engine.memory.recomputation import Recomputation
 from qlora_kit.kernels import varlen
 from qlora_kit.kernels.attention import ForestAttention
 from qlora_kit.kernels.weighing import Weighing
 from qlora_kit.packing import build_pack
 from qlora_kit.training import optimizer
+from qlora_kit.weights.rounding import quantize
 
 import sweep
 import tiny
@@ -141,3 +143,12 @@ def test_calibration_lowers_the_divergence(config):
     model, data, options = config["model"], config["data"]["train"], {"dtype": "float32", "limit": 40}
     calibrated = qlora_kit.compare(model, run.path / "calibrated-base", data, **options).kl
     assert calibrated < 0.7 * qlora_kit.compare(model, model, data, quantization="nf4", **options).kl
+
+
+@gpu
+@pytest.mark.parametrize("kind", ["nf4", "fp4"])
+def test_export_rounds_on_the_cpu_as_training_did(kind):
+    torch.manual_seed(0)
+    weight, settings = (0.02 * torch.randn(1024, 2048)).bfloat16(), Quantization(type=kind)
+    trained, exported = (quantize(weight.to(device), settings).dense().cpu().float() for device in ("cuda", "cpu"))
+    assert (trained - exported).norm() < 0.05 * (trained - weight).norm()
