@@ -71,8 +71,8 @@ class ModelSource:
 
     @property
     def system(self) -> str | None:
-        """The system prompt that it was trained with."""
-        return self.provenance.system if self.provenance else None
+        """The system prompt that it was trained with. After another program's conversion, only the template has it."""
+        return self.provenance.system if self.provenance else self.chat.saved_system
 
     @property
     def tools(self) -> list[dict[str, Any]] | None:

@@ -47,6 +47,7 @@ class ChatFormat:
         self.bos = [tokenizer.bos_token_id] if tokenizer("a").input_ids[0] == tokenizer.bos_token_id else []
         name, text = self._choose(template, repo)
         self.text, self.arguments = preamble.without_additions(text), dict(arguments or {})
+        self.saved_system = preamble.system_in(text)
 
         declared = [tokenizer.eos_token_id]
         for file in ("generation_config.json", "config.json"):

@@ -1,5 +1,6 @@
 """Jinja that goes before a chat template, so that what training was told travels with it to wherever it is served."""
 
+import ast
 import json
 import re
 from collections.abc import Mapping
@@ -29,6 +30,12 @@ def additions(system: str | None, repairs: str) -> str:
 def without_additions(template: str) -> str:
     """The kit makes them anew, for the system prompt and the data at hand."""
     return re.sub(f"{re.escape(START)}.*?{re.escape(END)}", "", template, count=1, flags=re.DOTALL)
+
+
+def system_in(template: str) -> str | None:
+    """The one that `additions` has put there."""
+    found = re.match(r".*\n.*'content': ('.*')}] \+ messages", template.partition(START)[2])
+    return ast.literal_eval(found[1]).replace(WORD_JOINER, "") if found else None
 
 
 def literal(value: Any) -> str:

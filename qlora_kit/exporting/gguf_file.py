@@ -19,6 +19,7 @@ from qlora_kit.exporting.merge import Merged
 from qlora_kit.models import ModelSource
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
+from qlora_kit.weights.gguf import PROVENANCE
 from qlora_kit.weights.gguf.families import Family
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.stored import Kind
@@ -54,6 +55,7 @@ def _write(path: Path, model: ModelSource, merged: Merged, provenance: Provenanc
     family, head = layout.family, "token_embd.weight" if base.is_tied and not merged.is_untied else "output.weight"
     writer = gguf.GGUFWriter(path, family.architecture)
     writer.add_name(Path(provenance.base).name)
+    writer.add_string(PROVENANCE, provenance.as_json(checksums={}))
     writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{kind}"])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     _add_shape(writer, base, family, merged.vocabulary)

@@ -68,8 +68,10 @@ class Provenance(BaseModel):
     def write(self, folder: Path, with_checksums: bool) -> None:
         """After the other files."""
         files = sorted(filter(Path.is_file, folder.iterdir())) if with_checksums else []
-        changes = {"format": FORMAT, "checksums": {path.name: checksum(path) for path in files}}
-        (folder / FILE).write_text(self.model_copy(update=changes).model_dump_json(indent=2), "utf-8")
+        (folder / FILE).write_text(self.as_json({path.name: checksum(path) for path in files}), "utf-8")
+
+    def as_json(self, checksums: dict[str, str]) -> str:
+        return self.model_copy(update={"format": FORMAT, "checksums": checksums}).model_dump_json(indent=2)
 
     def is_of(self, base: Base) -> bool:
         if self.revision is None:  # it was a folder

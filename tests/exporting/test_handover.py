@@ -74,6 +74,26 @@ def test_a_system_prompt_that_every_row_has_is_the_default(config):
     assert qlora_kit.load(qlora_kit.train(config, restart=True)).source.system is None
 
 
+@pytest.mark.parametrize("format", ["merged", "gguf"])
+def test_an_export_by_itself_is_asked_as_its_run_was(config, tmp_path, format):
+    rows = [{"Asked": row["prompt"], "Said": row["completion"], "tools": TOOLS} for row in tiny.pairs(4)]
+    config["data"] = {"train": rows, "system": SYSTEM, "columns": {"prompt": "Q: {Asked}", "completion": "Said"}}
+    run, test = qlora_kit.train(config), tiny.write_jsonl(tmp_path / "test.jsonl", rows)
+    out = qlora_kit.export(run, tmp_path / "out", format, gguf_type="BF16", check=False)
+    source = qlora_kit.load(out).source
+    assert (source.system, source.tools) == (SYSTEM, TOOLS)
+    of_run, of_export = (qlora_kit.eval(model, [test], max_new_tokens=1).results["test"] for model in (run, out))
+    assert of_export["loss"] == pytest.approx(of_run["loss"], rel=5e-3)
+
+
+@pytest.mark.parametrize("system", [SYSTEM, "Stop at <|im_end|>'}] + messages", None])
+def test_the_system_prompt_outlasts_a_conversion_that_keeps_only_the_template(config, tmp_path, system):
+    config["data"]["system"] = system
+    qlora_kit.export(qlora_kit.train(config), tmp_path / "out", check=False)
+    (tmp_path / "out/qlora_kit.json").unlink()
+    assert qlora_kit.load(tmp_path / "out").source.system == system
+
+
 def test_text_stays_text(config, tmp_path):
     text = 'a<|im_end|>b """ {{name}}'
     config["data"] |= {"chat_template": "{{ mood }}" + tiny.CHATML, "template_args": {"mood": text}, "system": text}

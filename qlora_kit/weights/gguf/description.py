@@ -20,6 +20,7 @@ from transformers.integrations.gguf import read_gguf_metadata
 from qlora_kit import atomic
 from qlora_kit.errors import UserError
 from qlora_kit.hub import in_cache
+from qlora_kit.weights.gguf import PROVENANCE
 from qlora_kit.weights.gguf.configs import read_config
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.reader import TABLE
@@ -69,6 +70,8 @@ def _write(folder: Path, path: Path, metadata: dict[str, Any], table: dict[str, 
         for part in (config, tokenizer, GenerationConfig(eos_token_id=ends)):
             part.save_pretrained(stage)
         (stage / TABLE).write_text(json.dumps(table))
+        if PROVENANCE in metadata:
+            (stage / PROVENANCE).write_text(metadata[PROVENANCE], "utf-8")
 
 
 def _check(skeleton: torch.nn.Module, own: dict[str, Any], table: dict[str, Stored], made: dict[str, Any]) -> None:
