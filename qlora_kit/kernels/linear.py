@@ -3,8 +3,9 @@
     y = x W' + s (x A') B'        dx = dy W + s (dy B) A        dA = s (dy B)' x        dB = s dy' (x A')
 
 The backward pass decompresses W again, so no dense copy outlives its product. The adapter's term is written first
-and the base product accumulates onto it, which saves a pass over y. Layers that read the same x share one x A'.
-For a batch of experts, every matrix has one more dimension in front.
+and the base product accumulates onto it. That saves a pass over y, and rounds once: PEFT rounds x W' first, which in
+bfloat16 loses much of a small update. Layers that read the same x share one x A'. For a batch of experts, every
+matrix has one more dimension in front.
 """
 
 from collections.abc import Callable, Sequence

@@ -68,6 +68,7 @@ class TiledAttention:
 class TileKernel:
     """softmax(cap(scale q k') + bias) v by batched products, in float32 like the fused kernels' inner sums.
 
+    Some models have scores in the hundreds, which bfloat16 would round too coarsely.
     The query heads that share a key head are folded into the rows: q is [key heads, rows x group, width].
     """
 
