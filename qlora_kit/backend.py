@@ -12,6 +12,7 @@ import psutil
 import torch
 from torch import Tensor
 
+from qlora_kit.console import counted
 from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT
 from qlora_kit.process.container import room_in_container
 from qlora_kit.process.heap import heap_held_to, trim_heap
@@ -115,7 +116,7 @@ class Cpu(Backend):
     has_own_memory = has_fused_norm = is_asynchronous = False
 
     def describe(self) -> str:
-        return f"CPU, {torch.get_num_threads()} threads"
+        return f"CPU, {counted(torch.get_num_threads(), 'thread')}"
 
     def default_dtype(self, model_type: str) -> torch.dtype:
         is_native = torch.cpu.get_capabilities().get("avx512_bf16")  # emulated, it is ten times slower

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from qlora_kit.config import Data, Source
-from qlora_kit.console import say
+from qlora_kit.console import counted, say
 from qlora_kit.data.conversation import Conversation
 from qlora_kit.data.corpus import Corpus, read_sources
 from qlora_kit.data.reading.files import DOCUMENTS, suffix
@@ -56,7 +56,7 @@ class HowToRead:
             ) from None
         if corpus.left_out:
             example = "{file}, row {row}: {reason}".format(**corpus.left_out[0])
-            say(f"{len(corpus.left_out):,} rows are left out, such as {example}.")
+            say(f"Leaving out {counted(len(corpus.left_out), 'row')}, such as {example}.")
         corpus.items = corpus.items[: self.limit]
         return corpus
 

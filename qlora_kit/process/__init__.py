@@ -31,6 +31,7 @@ def prepare() -> None:
     if "microsoft" not in platform.release().lower() and "PYTORCH_ALLOC_CONF" not in os.environ:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook, as the libraries import their bars
     sys.meta_path.insert(0, _BitsandbytesWithoutHub())
 
 
@@ -90,7 +91,6 @@ def working() -> Iterator[None]:
     """
     with _libraries_started(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "You passed `quantization_config`")
-        warnings.filterwarnings("ignore", "IProgress not found")
         from transformers.utils import logging as their_logging
 
         from qlora_kit.process.heap import reusing_memory

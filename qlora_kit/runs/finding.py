@@ -15,6 +15,8 @@ from qlora_kit.runs.identity import read_info
 from qlora_kit.runs.provenance import FILE, Provenance
 from qlora_kit.weights.finding import find_weights
 
+FORMAT_1_ALIGN = 256  # elements, to a multiple of which each adapter is padded in the flat weights
+
 
 def find_model(name: str, trust_remote_code: bool = False) -> tuple[Repo, Provenance | None]:
     """Like `find_weights`. If the kit wrote the folder, its files have been checked."""
@@ -66,7 +68,7 @@ def _adapter_of_bare_checkpoint(checkpoint: Path) -> Path:
         for name in saved.layout:
             tensor = weights[f"base_model.model.{name.replace('.default', '')}"]
             tensor.copy_(saved.tensors["weights"][start : start + tensor.numel()].view_as(tensor))
-            start += tensor.numel() + -tensor.numel() % 256
+            start += tensor.numel() + -tensor.numel() % FORMAT_1_ALIGN
         with atomic.staged(folder) as stage:
             shutil.copytree(pattern.name, stage)
             save_file(weights, stage / WEIGHTS, {"format": "pt"})

@@ -20,7 +20,7 @@ from qlora_kit.errors import UserError
 from qlora_kit.packing import Group, examples_in
 from qlora_kit.runs.checkpoints import Checkpoint, Progress
 from qlora_kit.training.objectives import WITH_REFERENCE, Dpo, Kto, Orpo, Supervised, groups_for
-from qlora_kit.training.optimizer import Optimizer, learning_rate
+from qlora_kit.training.optimizer import BLOCK, Optimizer, learning_rate
 from qlora_kit.training.reference import Reference
 from qlora_kit.training.setup import TrainingSetup
 from qlora_kit.training.tracking import validation_line
@@ -32,6 +32,7 @@ LOWER_IS_BETTER = "loss|perplexity|bits_per_byte|error|distance"
 FLOAT16_SCALE, GROW_SCALE_AFTER = 2.0**16, 1000
 
 Figures = dict[str, float]
+Ending = Literal["done", "early", "interrupted"]
 
 
 class Loop:
@@ -52,7 +53,7 @@ class Loop:
             return Orpo(beta) if name == "orpo" else Supervised()
         return Dpo(beta, self.reference) if name == "dpo" else Kto(beta, self.reference, self.setup.train.max_length)
 
-    def run(self, log: Callable[[Figures], None], save: Callable[[], None]) -> Literal["done", "early", "interrupted"]:
+    def run(self, log: Callable[[Figures], None], save: Callable[[], None]) -> Ending:
         """Train until there is a reason to stop. It is saved by then."""
         progress, settings, steps = self.progress, self.settings, self.setup.steps
         started, saved, bad_steps = time.monotonic() - progress.elapsed, time.monotonic(), 0
@@ -179,7 +180,7 @@ class Loop:
 
 def _norm(gradient: Tensor) -> Tensor:
     """In two stages: one float32 sum over millions of squares loses digits on CPU."""
-    return gradient.view(-1, 256).norm(dim=1).norm()
+    return gradient.view(-1, BLOCK).norm(dim=1).norm()
 
 
 @contextmanager

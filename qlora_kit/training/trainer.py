@@ -27,7 +27,7 @@ from qlora_kit.runs.metrics import repair_metrics
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.runs.receipt import Receipt
 from qlora_kit.training.calibrating import codes_for_run
-from qlora_kit.training.loop import Loop
+from qlora_kit.training.loop import Ending, Loop
 from qlora_kit.training.optimizer import Optimizer
 from qlora_kit.training.run import Run, last_step
 from qlora_kit.training.setup import TrainingSetup
@@ -68,18 +68,7 @@ def train(config: Config, restart: bool, lender: LoadedModel | None, receipt: Re
             loop.score_tasks = partial(_score_tasks, evaluator, LoadedModel(source, loop.engine.model, adapted), loop)
         _resume(loop, directory)
         if ranks.is_main:
-            info = directory.begin(setup.identity(), setup.left_out, setup.base.calibrated)
-            tracker = Tracker(
-                directory.path, setup.config, info.id, loop.progress.step, setup.steps, setup.base.backend
-            )
-            stack.callback(tracker.wandb.finish)
-            with tracker.bar:
-                ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, directory, adapted, tracker))
-            release_memory()
-            if not (ending == "interrupted" and info.ends):  # a finished adapter stays until its extension is finished
-                source.provenance = _save_adapter(loop, directory, adapted)
-            tracker.plot()
-            directory.mark(finished=False if ending == "interrupted" else ending)
+            ending, tracker = _run_and_save(loop, directory, adapted, source, stack)
         else:
             ending = loop.run(lambda figures: None, lambda: None)
         ranks.finish()
@@ -89,11 +78,7 @@ def train(config: Config, restart: bool, lender: LoadedModel | None, receipt: Re
         if ranks.is_main:
             receipt.write(directory.notice_of_end(config))
         if ranks.is_main and not ranks.in_lockstep:
-            if loop.reference and setup.start:
-                run.compared_with, untuned = "before", loop.reference.as_at_the_start()
-            else:
-                untuned = without_adapter(adapted)
-            run.samples = sample_answers(setup, loop.engine, untuned)
+            _add_samples(run, loop, adapted)
             if evaluator:
                 run.evaluation = evaluator(LoadedModel(source, loop.engine.model, adapted))
                 tracker.wandb.log({"step": loop.progress.step} | run.evaluation.figures())
@@ -147,6 +132,32 @@ def _resume(loop: Loop, directory: RunDirectory) -> None:
         if abs(loop.progress.budget - planner.room) < 0.03 * planner.room:  # the same memory, measured again
             planner.set_room(loop.progress.budget)
         say(f"Resuming after step {loop.progress.step:,}.")
+
+
+def _run_and_save(
+    loop: Loop, directory: RunDirectory, adapted: PeftModel, source: ModelSource, stack: ExitStack
+) -> tuple[Ending, Tracker]:
+    """The first process's part. Afterwards `source` has the provenance of the adapter that was kept."""
+    setup = loop.setup
+    info = directory.begin(setup.identity(), setup.left_out, setup.base.calibrated)
+    tracker = Tracker(directory.path, setup.config, info.id, loop.progress.step, setup.steps, setup.base.backend)
+    stack.callback(tracker.wandb.finish)
+    with tracker.bar:
+        ending = loop.run(tracker.log, lambda: _save_checkpoint(loop, directory, adapted, tracker))
+    release_memory()
+    if not (ending == "interrupted" and info.ends):  # a finished adapter stays until its extension is finished
+        source.provenance = _save_adapter(loop, directory, adapted)
+    tracker.plot()
+    directory.mark(finished=False if ending == "interrupted" else ending)
+    return ending, tracker
+
+
+def _add_samples(run: Run, loop: Loop, adapted: PeftModel) -> None:
+    if loop.reference and loop.setup.start:
+        run.compared_with, untuned = "before", loop.reference.as_at_the_start()
+    else:
+        untuned = without_adapter(adapted)
+    run.samples = sample_answers(loop.setup, loop.engine, untuned)
 
 
 def _save_checkpoint(loop: Loop, directory: RunDirectory, adapted: PeftModel, tracker: Tracker) -> None:
