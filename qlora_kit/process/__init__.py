@@ -9,13 +9,12 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 
 from qlora_kit.console import say
+from qlora_kit.process.imports import HidingFinder
 from qlora_kit.process.threads import sleep_if_busy
 
 # A CPU's bfloat16 products keep a compiled kernel for each shape that they meet, in two caches of 1,024 entries.
@@ -32,33 +31,7 @@ def prepare() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", "IProgress not found")  # in a notebook, as the libraries import their bars
-    sys.meta_path.insert(0, _BitsandbytesWithoutHub())
-
-
-class _BitsandbytesWithoutHub:
-    """On CPUs with AVX512-BF16, importing bitsandbytes fetches an inference kernel from the hub and runs its code.
-
-    We never call that kernel, so the package that would fetch it is hidden for the length of that import, whoever
-    starts it.
-    """
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "bitsandbytes" else None
-        if spec and spec.loader:
-            spec.loader.exec_module = _hidden("kernels")(spec.loader.exec_module)  # type: ignore[method-assign]
-        return spec
-
-
-@contextmanager
-def _hidden(package: str) -> Iterator[None]:
-    imported = sys.modules.get(package)
-    sys.modules[package] = None  # type: ignore[assignment]
-    try:
-        yield
-    finally:
-        del sys.modules[package]
-        if imported:
-            sys.modules[package] = imported
+    sys.meta_path.insert(0, HidingFinder())
 
 
 @contextmanager

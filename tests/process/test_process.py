@@ -8,7 +8,7 @@ import torch
 from bitsandbytes.functional import has_avx512bf16
 
 from qlora_kit.backend import backend_of
-from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT, container, threads
+from qlora_kit.process import KERNEL_BYTES, KERNELS_KEPT, container, imports, threads
 
 
 @pytest.mark.skipif(not has_avx512bf16(), reason="only a CPU with bfloat16 compiles a kernel for each shape")
@@ -90,3 +90,10 @@ def test_the_product_of_few_rows_with_a_wide_weight():
     x, weight, bias = torch.randn(2, 3, 2048), torch.randn(2050, 2048), torch.randn(2050)
     expected = x.double() @ weight.double().T + bias
     assert torch.allclose(backend_of("cpu").product_of_few_rows(x, weight, bias).double(), expected, atol=1e-3)
+
+
+@pytest.mark.parametrize(("release", "hidden"), [("5.17.0", "fla"), ("5.25.1", "fla"), ("5.26.0", None), ("6.0", None)])
+def test_fla_is_hidden_only_from_a_transformers_that_would_call_it_on_a_cpu(monkeypatch, release, hidden):
+    monkeypatch.setattr(imports, "version", lambda _: release)
+    assert imports.package_to_hide_from("transformers.models.qwen3_5.modeling_qwen3_5") == hidden
+    assert imports.package_to_hide_from("qlora_kit.kernels.mixers") is None
