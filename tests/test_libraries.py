@@ -25,8 +25,8 @@ PRIVATE = [
 ]
 # A module imports only from those before it.
 ORDER = (
-    "console errors atomic config arguments hub packing process backend ranks data kernels weights adapters engine "
-    "calibration runs models evaluation exporting training api cli"
+    "console errors atomic checksums config arguments hub packing process backend ranks data kernels weights adapters "
+    "engine calibration runs models evaluation exporting training api cli"
 ).split()
 
 
