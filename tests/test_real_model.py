@@ -4,6 +4,8 @@ import shutil
 from pathlib import Path
 
 import pytest
+import transformers
+from packaging.version import Version
 from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoProcessor, AutoTokenizer
 
@@ -53,6 +55,8 @@ def test_it_learns_to_stop_and_its_exports_agree(tmp_path):
 
 
 def test_a_multimodal_model_learns_text_and_its_export_still_sees(tmp_path):
+    if Version(transformers.__version__) < Version("5.27"):  # even the original's image processor may need it there
+        pytest.importorskip("torchvision")
     train = {"batch_size": 2, "max_steps": 24, "learning_rate": 5e-4, "samples": 0}
     config = {"model": "HuggingFaceTB/SmolVLM-256M-Instruct", "data": {"train": ORDERS}, "train": train}
     run = qlora_kit.train(config, f"output_dir={tmp_path}/run")

@@ -164,14 +164,13 @@ class _Probe:
         ids = self.base.backend.upload(np.stack([example.ids for example in examples])).long()
         inputs, targets = ids[:, :-1], ids[:, UNLEARNED:]
         with torch.set_grad_enabled(bool(self.adapters)), without_cudnn():
-            logits = self.model(input_ids=inputs, use_cache=False).logits[
-                :, UNLEARNED - 1 :
-            ]  # a row predicts the next token
+            logits = self.model(input_ids=inputs, use_cache=False).logits
+            logits = logits[:, UNLEARNED - 1 :]  # a row predicts the next token
             logprobs = logits.float().log_softmax(-1).gather(2, targets[..., None]).flatten()
             if self.adapters:
                 logprobs.sum().backward()
         one, other = logits.detach()[:, : SHARED - UNLEARNED + 1].float().softmax(-1)
-        drifts = bool((one - other).norm() > self.tolerance / 5 * one.norm())
+        drifts = (one - other).norm().item() > self.tolerance / 5 * one.norm().item()
         return Outcome(logprobs.detach().cpu().numpy(), self._take_gradients()), drifts
 
     def _outcome(self, path: Path, examples: list[Example], dropout: bool = False) -> Outcome:
