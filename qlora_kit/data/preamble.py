@@ -1,6 +1,5 @@
 """Jinja that goes before a chat template, so that what training was told travels with it to wherever it is served."""
 
-import ast
 import json
 import re
 from collections.abc import Mapping
@@ -34,8 +33,11 @@ def without_additions(template: str) -> str:
 
 def system_in(template: str) -> str | None:
     """The one that `additions` has put there."""
-    found = re.match(r".*\n.*'content': ('.*')}] \+ messages", template.partition(START)[2])
-    return ast.literal_eval(found[1]).replace(WORD_JOINER, "") if found else None
+    found = re.match(r".*\n.*?'content': '((?:[^'\\]|\\.)*)'}] \+ messages", template.partition(START)[2])
+    if not found:
+        return None
+    line_ends = {"n": "\n", "r": "\r"}
+    return re.sub(r"\\(.)", lambda escape: line_ends.get(escape[1], escape[1]), found[1]).replace(WORD_JOINER, "")
 
 
 def literal(value: Any) -> str:

@@ -78,7 +78,7 @@ def export(model: ModelSource, destination: Path, recipe: Recipe) -> Export:
         need_gguf()
     if recipe.data and recipe.bits >= 8:
         raise UserError("--data is for calibrating an export below 8 bits: int4, nvfp4, or GGUF in Q4_0 or a K-quant.")
-    provenance = without_paths(model.provenance or Provenance.of(model.base, needs_repairs=False))
+    provenance = without_paths(model.provenance or Provenance.of(model.base, system=model.system, needs_repairs=False))
     if recipe.format != "adapter":
         return _export_merged(model, destination, recipe, provenance)
     _check_destination(model, destination, None)

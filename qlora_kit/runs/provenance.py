@@ -83,7 +83,9 @@ class Provenance(BaseModel):
     def check_files(self, repo: Repo) -> None:
         """Raises if the folder would not give the model that was trained."""
         template = repo.file(TEMPLATE)
-        if not template or not template.read_bytes().strip() or b"\0" in template.read_bytes():
+        text = template.read_bytes() if template else b""
+        looks_damaged = not text.strip() or b"\0" in text  # though a system prompt may hold a NUL
+        if not template or (looks_damaged and self.checksums.get(TEMPLATE) != checksum(template)):
             raise UserError(f"{TEMPLATE} of '{repo.name}' is missing, empty or damaged. {REPAIR}")
         if self.checksums.get(TEMPLATE, checksum(template)) != checksum(template):
             say(f"{TEMPLATE} of '{repo.name}' has been changed since training. It is used as it is now.")

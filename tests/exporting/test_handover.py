@@ -86,12 +86,17 @@ def test_an_export_by_itself_is_asked_as_its_run_was(config, tmp_path, format):
     assert of_export["loss"] == pytest.approx(of_run["loss"], rel=5e-3)
 
 
-@pytest.mark.parametrize("system", [SYSTEM, "Stop at <|im_end|>'}] + messages", None])
+@pytest.mark.parametrize("system", [SYSTEM, "Stop at <|im_end|>'}] + messages", "a\rb\\n", None])
 def test_the_system_prompt_outlasts_a_conversion_that_keeps_only_the_template(config, tmp_path, system):
     config["data"]["system"] = system
     qlora_kit.export(qlora_kit.train(config), tmp_path / "out", check=False)
     (tmp_path / "out/qlora_kit.json").unlink()
     assert qlora_kit.load(tmp_path / "out").source.system == system
+
+
+def test_a_nul_in_the_system_prompt_is_not_taken_for_damage_to_the_run(config):
+    config["data"]["system"] = "a\0b"
+    assert qlora_kit.load(qlora_kit.train(config)).source.system == "a\0b"
 
 
 def test_text_stays_text(config, tmp_path):
