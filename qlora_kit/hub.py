@@ -14,6 +14,7 @@ from huggingface_hub import errors as hub_errors
 from qlora_kit.errors import UserError
 
 SHARD_INDEX = "model.safetensors.index.json"
+PROVENANCE = "qlora_kit.json"  # A GGUF export has this file as a setting of the same name.
 OFFLINE = "If all of it has been downloaded, HF_HUB_OFFLINE=1 does without the hub."
 
 

@@ -78,10 +78,12 @@ def export(model: ModelSource, destination: Path, recipe: Recipe) -> Export:
         need_gguf()
     if recipe.data and recipe.bits >= 8:
         raise UserError("--data is for calibrating an export below 8 bits: int4, nvfp4, or GGUF in Q4_0 or a K-quant.")
+    is_file = recipe.format == "gguf" and destination.suffix == ".gguf"
+    beside = destination.with_suffix(".Modelfile") if is_file else None
+    _check_destination(model, destination, beside)
     provenance = without_paths(model.provenance or Provenance.of(model.base, system=model.system, needs_repairs=False))
     if recipe.format != "adapter":
-        return _export_merged(model, destination, recipe, provenance)
-    _check_destination(model, destination, None)
+        return _export_merged(model, destination, beside, recipe, provenance)
     adapted_skeleton(model)  # one that doesn't fit its base is refused
     with atomic.staged(destination.resolve()) as stage:
         stage.mkdir()
@@ -90,11 +92,11 @@ def export(model: ModelSource, destination: Path, recipe: Recipe) -> Export:
     return Export(destination, _bytes_in(destination), None, is_adapter=True)
 
 
-def _export_merged(model: ModelSource, destination: Path, recipe: Recipe, provenance: Provenance) -> Export:
-    is_gguf = recipe.format == "gguf"
-    is_file = is_gguf and destination.suffix == ".gguf"
-    beside = destination.with_suffix(".Modelfile") if is_file else None
-    _check_destination(model, destination, beside)
+def _export_merged(
+    model: ModelSource, destination: Path, beside: Path | None, recipe: Recipe, provenance: Provenance
+) -> Export:
+    """`beside` is the Modelfile of a GGUF export that is one file."""
+    is_gguf, is_file = recipe.format == "gguf", beside is not None
     for_ollama = modelfile(model.chat, model.system, destination.name if is_file else GGUF_FILE) if is_gguf else ""
 
     with atomic.staged(destination.resolve()) as stage, TemporaryDirectory(dir=stage.parent) as scratch, _room(model):

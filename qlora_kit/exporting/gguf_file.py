@@ -16,10 +16,10 @@ from qlora_kit.errors import UserError
 from qlora_kit.exporting.gguf_blocks import encode
 from qlora_kit.exporting.gguf_vocabulary import add_vocabulary
 from qlora_kit.exporting.merge import Merged
+from qlora_kit.hub import PROVENANCE
 from qlora_kit.models import ModelSource
 from qlora_kit.runs.provenance import Provenance
 from qlora_kit.weights.base import Base
-from qlora_kit.weights.gguf import PROVENANCE
 from qlora_kit.weights.gguf.families import Family
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.stored import Kind

@@ -12,11 +12,11 @@ from qlora_kit.checksums import checksum
 from qlora_kit.config import NamedColumns, Quantization
 from qlora_kit.console import say
 from qlora_kit.errors import UserError
-from qlora_kit.hub import Repo, find_repo
+from qlora_kit.hub import PROVENANCE, Repo, find_repo
 from qlora_kit.weights.base import Base
 
 FORMAT = 2
-FILE = "qlora_kit.json"
+FILE = PROVENANCE
 TEMPLATE = "chat_template.jinja"
 REPAIR = "Restore it from a copy. If it is a run's adapter, the run's training command makes it again."
 ZEROS_IN_A_ROW = 32
@@ -84,10 +84,11 @@ class Provenance(BaseModel):
         """Raises if the folder would not give the model that was trained."""
         template = repo.file(TEMPLATE)
         text = template.read_bytes() if template else b""
+        found = checksum(template) if template else None
         looks_damaged = not text.strip() or b"\0" in text  # though a system prompt may hold a NUL
-        if not template or (looks_damaged and self.checksums.get(TEMPLATE) != checksum(template)):
+        if not template or (looks_damaged and self.checksums.get(TEMPLATE) != found):
             raise UserError(f"{TEMPLATE} of '{repo.name}' is missing, empty or damaged. {REPAIR}")
-        if self.checksums.get(TEMPLATE, checksum(template)) != checksum(template):
+        if self.checksums.get(TEMPLATE, found) != found:
             say(f"{TEMPLATE} of '{repo.name}' has been changed since training. It is used as it is now.")
         for name in ("tokenizer_config.json", "tokenizer.json", "generation_config.json"):
             path = repo.file(name)

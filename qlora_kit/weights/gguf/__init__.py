@@ -1,4 +1,3 @@
 """llama.cpp's file format, as far as reading and writing it have in common; and reading it. It needs `gguf`."""
 
 CONVERTER = "Export `merged`, and convert that with llama.cpp's convert_hf_to_gguf.py."
-PROVENANCE = "qlora_kit.json"  # An export has this file of a model's folder as a setting of the same name.

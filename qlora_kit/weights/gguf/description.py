@@ -19,8 +19,7 @@ from transformers.integrations.gguf import read_gguf_metadata
 
 from qlora_kit import atomic
 from qlora_kit.errors import UserError
-from qlora_kit.hub import in_cache
-from qlora_kit.weights.gguf import PROVENANCE
+from qlora_kit.hub import PROVENANCE, in_cache
 from qlora_kit.weights.gguf.configs import read_config
 from qlora_kit.weights.gguf.layout import Layout
 from qlora_kit.weights.gguf.reader import TABLE
